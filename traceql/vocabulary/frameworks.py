@@ -1,0 +1,189 @@
+"""Each framework's names and advice. Supporting another is one more entry."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Framework(NamedTuple):
+    """Patterns for ranges, Python frames (`path.py(12): function`) and a log's timers.
+
+    `fixes` is keyed by `rule/cause` or `rule`. Phase names count whether or not the framework was detected.
+    """
+
+    name: str
+    signs: str = ""
+    pass_markers: tuple[str, ...] = ()  # in every trip round the loop; the first that a trace has is used
+    work_marker: str = ""
+    step_marker: str = ""  # encloses a training step, so a pause after it is part of the step
+    sleep: str = ""
+    wake: str = ""
+    offload: str = ""
+    weight_sync: str = ""
+    data: str = ""
+    fixes: Mapping[str, str] = {}
+
+
+def _frame(path: str, functions: str) -> str:
+    return rf"{path}.*\.py\(\d+\): ({functions})$"
+
+
+def _label(names: str) -> str:
+    """A whole range or timer name, alone or after its owner (`Trainer.sleep`)."""
+    return rf"(?i:^(## )?([\w\[\]]+[./:] ?)*({names})( ##)?$)"
+
+
+GENERIC = Framework(
+    "generic",
+    sleep=_label(r"sleep|offload(_(model|train|rollout|weights|optimizer|states?|params?))?(_to_cpu)?"),
+    wake=_label(r"wake([_ ]?up)?|onload(_\w+)?") + "|" + _frame("", "wake_up"),
+    weight_sync=_label(r"(sync|update)[_ ]weights|weights?[_ ]sync"),
+    data=r"^enumerate\(DataLoader\)|"
+    + _label(r"data([_ -]?(load(er|ing)?|wait|preprocess))?|load_data|(get|load|next|fetch|wait_for)_batch")
+    + "|"
+    + _frame("utils/data/dataloader", "__next__|_next_data"),
+)
+
+_RESIDENT = "both then stay on the GPU, so it must have room for"
+
+# Orchestrators come before the engines that they drive: theirs is the flag that the user can change.
+FRAMEWORKS = (
+    Framework(
+        "Unsloth",
+        signs=r"unsloth|^Unsloth",
+        fixes={
+            "weight-sync": "Upgrade Unsloth: its engine shares weights with the trainer, so the sync is redundant.",
+            "offload-dominated/sleep-wake": "Upgrade Unsloth, which skips the reload when the engine shares weights, "
+            "or set vllm_enable_sleep_mode=False.",
+        },
+    ),
+    Framework(
+        "TRL",
+        signs=r"(^|/)trl/|(GRPO|RLOO|OnlineDPO)Trainer\.",
+        weight_sync=_label("_move_model_to_vllm") + "|" + _frame("trl/", "sync_weights|_move_model_to_vllm"),
+        fixes={
+            "offload-dominated/sleep-wake": f"Set vllm_enable_sleep_mode=False; engine and trainer {_RESIDENT} them.",
+            "weight-sync": "Set vllm_enable_sleep_mode=False, since level 2 sleep drops the weights and forces a "
+            "reload; TRL before 1.10 also reloads them from disk in generate(), so upgrade.",
+        },
+    ),
+    Framework(
+        "slime/vime",
+        signs=r"(^|/)(slime|vime)/",
+        sleep=_frame("(slime|vime)/", "sleep"),
+        weight_sync=_frame("(slime|vime)/", "update_weights"),
+        fixes={
+            "offload-dominated/sleep-wake": "Pass --no-offload-train (--colocate turns offload on by default), and "
+            f"--no-offload-rollout if there is room; trainer and engine {_RESIDENT} them.",
+            "empty-capture": "--use-pytorch-profiler records the trainer only; check --profile-target.",
+        },
+    ),
+    Framework(
+        "verl",
+        signs=r"(^|/)verl/|^(update_actor|compute_log_prob)$",
+        sleep=r"offload_(fsdp|megatron)_(model_to_cpu|optimizer)$",
+        wake=r"\bload_(fsdp|megatron)_(model_to_gpu|optimizer)$",
+        weight_sync=_frame("verl/", "update_weights"),
+        fixes={
+            "offload-dominated": "Set actor_rollout_ref.actor.fsdp_config.param_offload=False and "
+            f"optimizer_offload=False, and rollout.free_cache_engine=False; actor and engine {_RESIDENT} them.",
+            "empty-capture": "Open a worker_process_* report, not the controller's, and check global_profiler.steps.",
+        },
+    ),
+    Framework(
+        "TensorRT-LLM",
+        signs=r"^\[Executor\] _forward_step|^_(fetch_new_requests|check_disagg_|handle_disagg_)|tensorrt_llm/",
+        pass_markers=(r"^_fetch_new_requests$", r"^_schedule$", r"^_check_disagg_gen_transfer_status$"),
+        work_marker=r"^\[Executor\] _forward_step",
+        fixes=dict.fromkeys(
+            ("idle-spin", "empty-capture/idle-window", "empty-capture/no-events"),
+            "Upgrade so that TLLM_PROFILE_START_STOP counts working iterations (older releases count "
+            "idle passes too), or move that window past the wait.",
+        )
+        | {"empty-capture/profiler-error": "Do not set TLLM_TORCH_PROFILE_TRACE under nsys."},
+    ),
+    Framework(
+        "SGLang",
+        signs=r"(^|/)sglang/|^step\[[A-Z_]+ |^scheduler\.(run_batch|recv_requests|get_next_batch_to_run)$",
+        pass_markers=(r"^scheduler\.recv_requests$", r"^scheduler\.get_next_batch_to_run$"),
+        work_marker=r"^scheduler\.run_batch$|^step\[[A-Z_]+[ \]]",
+        sleep=r"release_memory_occupation$|" + _frame("torch_memory_saver", "pause"),
+        wake=r"resume_memory_occupation$|" + _frame("torch_memory_saver", "resume"),
+        weight_sync=r"update_weights_from_(tensor|distributed|disk|ipc)$",
+        fixes={
+            "offload-dominated/sleep-wake": f"Drop --enable-memory-saver; weights and KV cache {_RESIDENT} them.",
+            "empty-capture/cpu-only": 'Put "GPU" in the activities of /start_profile ("CUDA_PROFILER" under nsys).',
+            "host-bound/launch-bound": "Keep CUDA graphs on: drop --disable-cuda-graph.",
+        }
+        | dict.fromkeys(("idle-spin", "empty-capture/idle-window"), "Call /start_profile while requests are running."),
+    ),
+    Framework(
+        "vLLM",
+        signs=r"(^|/)vllm/|^execute_(context|new)_\d|^gpu_model_runner: ",
+        work_marker=r"^execute_(\d+_)?(context|new)_\d|^gpu_model_runner: forward$",
+        sleep=_frame("vllm/", "sleep"),
+        weight_sync=_frame("vllm/", "reload_weights|update_weights"),
+        fixes={
+            "offload-dominated/sleep-wake": "Turn enable_sleep_mode off if the GPU has room, or sleep at level 2, "
+            "which skips the copy to the host when new weights follow anyway.",
+            "offload-dominated/one-way": "Lower --cpu-offload-gb; the GPU must have room for those weights.",
+            "empty-capture/cpu-only": "Open a worker's trace (*rank0*), or set ignore_frontend in --profiler-config; "
+            "under nsys add --trace-fork-before-exec=true and VLLM_WORKER_MULTIPROC_METHOD=spawn.",
+            "host-bound/launch-bound": "Let vLLM use CUDA graphs: drop --enforce-eager.",
+        }
+        | dict.fromkeys(("idle-spin", "empty-capture/idle-window"), "Call /start_profile while requests are running."),
+    ),
+    Framework(
+        "DeepSpeed",
+        signs=r"(^|/)deepspeed/|DeepSpeed|\.fetch_sub_module$",
+        fixes={
+            "offload-dominated": 'Set "device": "none" under offload_optimizer and offload_param if the GPU has '
+            'room; otherwise set "pin_memory": true.',
+            "exposed-communication": 'Set "overlap_comm": true and raise the bucket sizes under zero_optimization.',
+        },
+    ),
+    Framework(
+        "Megatron",
+        signs=r"(^|/)megatron/|^megatron\.",
+        step_marker=_frame("megatron/training/training", "train_step"),
+        data=_label("batch-generator") + "|" + _frame("(megatron/|pretrain_)", "get_batch"),
+        fixes={
+            "exposed-communication": "Try --overlap-grad-reduce, --overlap-param-gather and --tp-comm-overlap.",
+            "offload-dominated/cpu-optimizer": "Drop --optimizer-cpu-offload if the GPU has room.",
+            "data-loader": "Raise --num-workers.",
+            "missing-rank": "Megatron records only the ranks in --profile-ranks.",
+        },
+    ),
+    Framework(
+        "Lightning",
+        signs=r"^\[pl\]\[|(^|/)(pytorch_)?lightning/",
+        step_marker=r"^\[pl\]\[profile\]run_training_batch$",
+        data=r"^\[pl\]\[profile\].*(dataloader_next|val_next)$",
+    ),
+    Framework(
+        "diffusers",
+        signs=r"(^|/)diffusers/",
+        offload=_frame("diffusers/hooks/group_offloading", "onload_|offload_"),
+        fixes={
+            "offload-dominated": "Use enable_model_cpu_offload() instead of the sequential kind, or "
+            "enable_group_offload(use_stream=True), or keep the pipeline on the GPU."
+        },
+    ),
+    Framework(
+        "FSDP",
+        signs=r"^FSDP::|^FullyShardedDataParallel\.",
+        fixes={
+            "offload-dominated": "Drop CPUOffloadPolicy (FSDP1: cpu_offload) if the GPU has room for the shards.",
+            "exposed-communication": "Prefetch earlier (set_modules_to_forward_prefetch), set "
+            "reshard_after_forward=False if there is room, or shard within a node.",
+        },
+    ),
+    Framework(
+        "accelerate",
+        signs=r"(^|/)accelerate/",
+        offload=_frame("accelerate/", "set_module_tensor_to_device"),
+        fixes={
+            "offload-dominated/one-way": 'Give device_map more GPU memory (max_memory) so that no layer is on "cpu" '
+            'or "disk", or quantize the model.'
+        },
+    ),
+)
