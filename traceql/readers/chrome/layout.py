@@ -1,0 +1,146 @@
+"""Find the event array in a stream and walk it in chunks, without ever holding the whole of it."""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+from traceql.errors import TraceError
+from traceql.readers.chrome.events import decode_chunk, to_lines
+from traceql.readers.chrome.salvage import lenient, open_brackets, salvage
+from traceql.readers.limits import MAX_EVENT_BYTES, MAX_METADATA_BYTES
+from traceql.readers.source import Source
+from traceql.wording import plural, size
+
+# Pairs each chunk with its lines, or with None where it is not a run of valid events.
+Decoder = Callable[[Iterator[bytes]], Iterator[tuple[bytes, bytes | None]]]
+
+CHUNK_BYTES = 1 << 20
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BOUNDARY = re.compile(rb"\}\s*,(?=\s*\{)")
+_NOT_A_TRACE = "It is JSON but not a trace (no traceEvents); pass the file that export_chrome_trace() wrote."
+
+
+def decode_here(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bytes | None]]:
+    return ((chunk, decode_chunk(chunk)) for chunk in chunks)
+
+
+class Document:
+    """One pass over a Chrome trace. The losses and `top_level` are final once `lines` is exhausted."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.lost_events = self.lost_bytes = 0
+        self._cut_off = False
+        self._trailer = ""
+        self._bare = source.head.lstrip().startswith(b"[")
+        self._header, self._body = self._open_array()
+
+    def _open_array(self) -> tuple[str, Iterator[bytes]]:
+        blocks = self.source.blocks
+        if self._bare:
+            if not re.search(rb'"ph"\s*:|\A\s*\[\s*\]\s*\Z', self.source.head):
+                raise TraceError(_NOT_A_TRACE)
+            return "", chain([next(blocks).lstrip()[1:]], blocks)
+        start = bytearray()
+        for block in blocks:
+            searched = max(0, len(start) - 256)
+            start += block
+            for key in _EVENTS_KEY.finditer(start, searched):
+                header = start[: key.start()].decode(errors="replace")
+                if open_brackets(header) <= 1 or not _is_nested(header):
+                    return header, chain([bytes(start[key.end() :])], blocks)
+            if len(start) > MAX_METADATA_BYTES:
+                break
+        if len(start) <= MAX_METADATA_BYTES and not start.rstrip().endswith(b"}"):
+            raise TraceError("It is JSON that is cut off before any trace event; copy or record it again.")
+        raise TraceError(_NOT_A_TRACE)
+
+    def _chunks(self) -> Iterator[bytes]:
+        """Cut at what looks like the end of an event. A wrong guess only sends two chunks to `salvage`."""
+        pending = bytearray()
+        for block in self._body:
+            searched = max(0, len(pending) - 4096)
+            pending += block
+            while boundary := _BOUNDARY.search(pending, max(CHUNK_BYTES, searched)):
+                yield bytes(memoryview(pending)[: boundary.end()])
+                pending, searched = pending[boundary.end() :], 0
+            if len(pending) > MAX_EVENT_BYTES:
+                yield bytes(pending)
+                pending = bytearray()
+        yield bytes(pending)
+
+    def lines(self, decode: Decoder = decode_here) -> Iterator[bytes]:
+        unfinished, decoded = "", decode(self._chunks())
+        for chunk, lines in chain(decoded, [(None, None)]):
+            if lines is not None and not unfinished:
+                yield lines
+                continue
+            saved = salvage(unfinished + (chunk or b"").decode(errors="replace"), final=chunk is None)
+            self.lost_events += saved.lost_events
+            self.lost_bytes += saved.lost_bytes
+            yield to_lines(saved.events)
+            if saved.array_ended:
+                self._read_trailer(saved.rest, (chunk for chunk, _ in decoded))
+                return
+            unfinished = saved.rest
+            if len(unfinished) > MAX_EVENT_BYTES:
+                raise TraceError(
+                    f"It holds an event of over {MAX_EVENT_BYTES >> 20} MiB, which no real trace does; record it again."
+                )
+        self._cut_off = bool(unfinished) or not self._bare  # the format lets a bare array go unclosed
+        self.lost_bytes += len(unfinished)
+        self.lost_events += bool(unfinished)
+
+    def _read_trailer(self, start: str, chunks: Iterator[bytes]) -> None:
+        rest = bytearray()
+        for chunk in chunks:
+            rest += chunk
+            if len(rest) > MAX_METADATA_BYTES:
+                raise TraceError(f"It holds over {MAX_METADATA_BYTES >> 20} MiB of metadata; record it again.")
+        self._trailer = start + rest.decode(errors="replace")
+        if re.search(r'"ph"\s*:\s*"X"', self._trailer):  # two traces in one file, or a stray bracket
+            self.lost_bytes += len(self._trailer)
+            self.source.damage.append("more events follow the end of its event list")
+        elif not self._bare:
+            closed = self._trailer.rstrip("\0\x1a \t\r\n").endswith("}")
+            self._cut_off = not closed or (open_brackets(self._trailer) >= 0 and self._parsed() is None)
+
+    def _parsed(self) -> dict[str, Any] | None:
+        try:
+            fields: dict[str, Any] = lenient.raw_decode(f'{self._header.lstrip()}"traceEvents":0{self._trailer}')[0]
+        except (ValueError, RecursionError):
+            return None
+        return fields
+
+    def top_level(self, *keys: str) -> dict[str, Any]:
+        """Only the named keys: the rest of a trace's metadata can hold the job's environment."""
+        if not self._bare and (whole := self._parsed()) is not None:
+            return {key: whole[key] for key in keys if key in whole}
+        found, text = {}, self._header + self._trailer
+        for key in keys:
+            if match := re.search(rf'"{key}"\s*:\s*', text):
+                try:
+                    found[key] = lenient.raw_decode(text, match.end())[0]
+                except (ValueError, RecursionError):
+                    continue
+        return found
+
+    def damage(self) -> list[str]:
+        clauses = list(self.source.damage)
+        if self._cut_off and not clauses:
+            clauses.append(
+                f"the file is cut off after {size(self.source.size)}" if self.source.size else "it is cut off"
+            )
+        if self.lost_events:
+            clauses.append(f"{plural(self.lost_events, 'broken event')} ({size(self.lost_bytes)}) had to be dropped")
+        return clauses
+
+
+def _is_nested(header: str) -> bool:
+    """Whether this is sound JSON up to an inner key, rather than a header with unbalanced brackets of its own."""
+    try:
+        lenient.raw_decode(header.lstrip() + '"key":0' + "}" * open_brackets(header))
+    except (ValueError, RecursionError):
+        return False
+    return True

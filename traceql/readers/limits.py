@@ -1,0 +1,8 @@
+"""Limits set above real use, so that a hostile or runaway file is refused quickly."""
+
+MAX_EVENT_BYTES = 64 << 20
+MAX_METADATA_BYTES = 256 << 20
+MAX_NESTING = 500
+MAX_COMPRESSION_RATIO = 250
+RATIO_APPLIES_FROM_BYTES = 128 << 20
+NSYS_EXPORT_SECONDS = 3600

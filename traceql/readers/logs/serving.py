@@ -1,0 +1,108 @@
+"""Inference engines' logs."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from datetime import datetime
+from itertools import pairwise
+from typing import NamedTuple
+
+from traceql.readers.logs.lines import NUMBER, Line, Log, Pass, Timer
+
+_ENGINE_SLEEP = re.compile(rf"It took {NUMBER} seconds to (fall asleep|wake up)")
+
+
+class _Iteration(NamedTuple):
+    line: int
+    number: int
+    rank: int
+    seconds: float | None
+    has_no_requests: bool
+
+
+def _iteration(index: int, text: str) -> _Iteration | None:
+    number = re.search(r"\biter = (\d{1,12}),", text)
+    if number is None or ("num_scheduled_requests" not in text and "_step_time" not in text):
+        return None
+    rank = re.search(r"(?:global_rank = |\[RANK )(\d{1,9})", text)
+    times = (
+        re.search(rf"{key} = {NUMBER} ?(ms|s)", text) for key in ("host_step_time", "device_step_time", "elapsed_time")
+    )
+    time = next(filter(None, times), None)
+    seconds = float(time[1]) / (1000 if time[2] == "ms" else 1) if time else None
+    idle = bool(re.search(r"num_scheduled_requests(:| =) 0\b", text))
+    return _Iteration(index, int(number[1]), int(rank[1]) if rank else 0, seconds, idle)
+
+
+def tensorrt_llm(lines: list[Line]) -> Log:
+    """`iter` counts working passes, so a pass after which it has not moved was idle, whatever was scheduled."""
+    found = [row for index, line in enumerate(lines) if not line.folded and (row := _iteration(index, line.text))]
+    lowest = min((row.rank for row in found), default=0)
+    rows = [row for row in found if row.rank == lowest]
+    repeats = [row.number == following.number for row, following in pairwise(rows)]
+    repeats += repeats[-1:] or [False]
+    idle = [repeated or row.has_no_requests for row, repeated in zip(rows, repeats, strict=False)]
+    passes = [
+        Pass(row.number, [Timer("idle" if is_idle else "step", row.seconds or 0)], row.line)
+        for row, is_idle in zip(rows, idle, strict=True)
+        if is_idle or row.seconds is not None
+    ]
+    log, positions = Log(passes, ["TensorRT-LLM"]), [row.line for row in rows]
+    for index, line in enumerate(lines):
+        if rows and (started := re.search(r"Profiling started at iteration (\d{1,12})", line.text)):
+            at = min(bisect_left(positions, index), len(rows) - 1)
+            if repeats[at] and rows[at].number < int(started[1]):
+                log.window_spent_at = int(started[1])
+    return log
+
+
+def _engine_timers(lines: list[Line]) -> list[tuple[int, Line, Timer]]:
+    matches = ((index, line, _ENGINE_SLEEP.search(line.text)) for index, line in enumerate(lines) if not line.folded)
+    return [
+        (index, line, Timer("sleep" if match[2] == "fall asleep" else "wake_up", float(match[1])))
+        for index, line, match in matches
+        if match
+    ]
+
+
+def vllm_cycles(lines: list[Line]) -> Log:
+    """With nothing else to go by, a step runs from one sleep of an engine to its next, by the lines' clock."""
+    timers = _engine_timers(lines)
+    if not timers:
+        return Log([])
+    sleeps = [
+        (index, _clock(line.text))
+        for index, line, t in timers
+        if t.name == "sleep" and line.emitter == timers[0][1].emitter
+    ]
+    cycles = [(index, (end - start).total_seconds()) for (_, start), (index, end) in pairwise(sleeps) if start and end]
+    if not cycles or min(seconds for _, seconds in cycles) <= 0:
+        return Log([Pass(None, last_line=len(lines))], ["vLLM"])
+    passes = [Pass(number, [Timer("step", seconds)], index) for number, (index, seconds) in enumerate(cycles)]
+    return Log([Pass(None, last_line=sleeps[0][0]), *passes], ["vLLM"])
+
+
+def _clock(text: str) -> datetime | None:
+    stamp = re.search(r"(\d\d-\d\d) (\d\d:\d\d:\d\d(?:[.,]\d{1,6})?)", text)
+    try:
+        return datetime.fromisoformat(f"2024-{stamp[1]}T{stamp[2]}") if stamp else None  # any leap year will do
+    except ValueError:
+        return None
+
+
+def add_engine_sleep(log: Log, lines: list[Line]) -> None:
+    """Give each step the vLLM sleeps and wakes logged before it ended, unless it timed them itself."""
+    timers = _engine_timers(lines)
+    if not timers or any(re.search(r"(^|\.)(sleep|wake_up)$", t.name) for one in log.passes for t in one.timers):
+        return
+    passes = sorted(log.passes, key=lambda one: one.last_line)
+    ends = [one.last_line for one in passes]
+    totals: defaultdict[tuple[int, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for index, line, timer in timers:
+        if (position := bisect_left(ends, index)) < len(passes):
+            totals[position, timer.name][line.emitter] += timer.seconds
+    for (position, name), by_engine in totals.items():
+        one, seconds = passes[position], max(by_engine.values())  # engines sleep side by side
+        syncs = (t.name for t in one.timers if re.search("(update|sync)_weights$", t.name) and t.seconds >= seconds)
+        one.timers.append(Timer(name, seconds, next(syncs, None) if name == "wake_up" else None))
+    log.frameworks += [] if "vLLM" in log.frameworks else ["vLLM"]

@@ -1,0 +1,41 @@
+"""Named, harmless facts from an export. It also holds the job's environment and output, which must stay there."""
+
+import re
+
+import sqlalchemy as sa
+
+from traceql.readers.nsys.tables import ROWID, Export
+from traceql.recording import Metadata
+from traceql.vocabulary.messages import about_gpu_tracing
+
+_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+_VARIABLE = re.compile(rf"""(?:^|[;\n\0])({"|".join(_RANK + _WORLD_SIZE)})="?(\d{{1,9}})"?(?=$|[;\n\0])""")
+
+
+def read_metadata(export: Export) -> Metadata:
+    capture = [
+        (str(name).rpartition(":")[2], str(value)) for name, value in export.rows("META_DATA_CAPTURE", "name", "value")
+    ]
+    system = dict(export.rows("TARGET_INFO_SYSTEM_ENV", "name", "value"))
+    traced = [value for name, value in capture if name == "CAPTURE_EVENT_TYPE"]
+    options = dict(reversed(capture))
+    # The job's own environment comes last, so that it overrides that of the shell which started nsys.
+    environments = [str(system.get("DeviceEnvironment")), *(v for name, v in capture if name == "ENVIRONMENT_VARIABLE")]
+    numbers = {name: int(value) for text in environments for name, value in _VARIABLE.findall(text)}
+    started = export.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
+    gpus = export.rows("TARGET_INFO_GPU", "name") or export.rows("TARGET_INFO_CUDA_GPU", "name")
+    diagnostics = export.rows("DIAGNOSTIC_EVENT", "text", where=sa.column("severity").in_([2, 3]))
+    return Metadata(
+        format="nsys",
+        origin_ns=started[0][0] if started and isinstance(started[0][0], int) else None,
+        rank=next((numbers[name] for name in _RANK if name in numbers), None),
+        world_size=next((numbers[name] for name in _WORLD_SIZE if name in numbers), None),
+        gpus=sorted({str(name) for (name,) in gpus if name}),
+        gpu_visible=True if gpus else None,
+        gpu_traced="Cuda" in traced if traced else None,
+        follows_forks={"true": True, "false": False}.get(options.get("TRACE_AFTER_FORK_BEFORE_EXEC", "")),
+        waited_for_trigger=options.get("START_TRIGGER", "Immediate") != "Immediate",
+        os_calls=bool(export.rows("OSRT_API", "start", where=ROWID <= 1)),
+        messages=about_gpu_tracing(str(text) for (text,) in diagnostics),
+    )

@@ -1,0 +1,130 @@
+"""Rows out of an export: SQLAlchemy reflects it and builds the queries, ADBC moves the rows."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import adbc_driver_manager as adbc
+import adbc_driver_sqlite
+import polars as pl
+import sqlalchemy as sa
+
+from traceql.readers.nsys.database import connect, export_tables, read_only_uri
+
+ROWS_PER_READ = 250_000
+_MOST_READS = 20_000  # a damaged row id must not make the scan endless
+ROWID = sa.literal_column("rowid", sa.Integer)
+Query = sa.Select[*tuple[Any, ...]]
+_BROKEN = (sa.exc.SQLAlchemyError, sqlite3.Error, UnicodeDecodeError)
+
+
+class Export:
+    def __init__(self, path: Path, engine: sa.Engine) -> None:
+        self.names = export_tables(path)
+        self.broken: set[str] = set()
+        self._path = path
+        self._engine = engine
+
+    def table(self, name: str) -> sa.TableClause | None:
+        """With whichever columns this version of nsys wrote."""
+        if name not in self.names:
+            return None
+        try:
+            columns = sa.inspect(self._engine).get_columns(name)
+        except _BROKEN:
+            self.broken.add(name)
+            return None
+        return sa.table(name, *(sa.column(column["name"]) for column in columns))
+
+    def rows(self, name: str, *columns: str, where: sa.ColumnElement[bool] | None = None) -> list[tuple[Any, ...]]:
+        """A few rows of metadata; none if the table or a column is missing."""
+        table = self.table(name)
+        if table is None or not all(column in table.c for column in columns):
+            return []
+        query = sa.select(*(table.c[column] for column in columns)).limit(100_000)
+        return self._salvage(name, query if where is None else query.where(where))
+
+    def scans(self, name: str, query: Query) -> list[Callable[[], pl.DataFrame]]:
+        """Reads that together cover the table, to be run side by side."""
+        last = self._last_row(name)
+        if last is None or last > ROWS_PER_READ * _MOST_READS:
+            return [lambda: self._frame(self._salvage(name, query), query)]
+
+        def scan(first: int) -> Callable[[], pl.DataFrame]:
+            part = query.where(ROWID.between(first, first + ROWS_PER_READ - 1))
+            return lambda: self.read(name, part)
+
+        return [scan(first) for first in range(0, last + 1, ROWS_PER_READ)]
+
+    def read(self, name: str, query: Query) -> pl.DataFrame:
+        with suppress(adbc.Error, pl.exceptions.PolarsError):
+            frame = self._through_adbc(query)
+            for text in frame.select(pl.col(pl.String)):
+                text.cast(pl.Binary).cast(pl.String)  # ADBC passes invalid UTF-8 on unchecked
+            return frame.cast(_types(query))
+        return self._frame(self._salvage(name, query), query)
+
+    def _through_adbc(self, query: Query) -> pl.DataFrame:
+        with (
+            adbc_driver_sqlite.connect(read_only_uri(self._path)) as database,
+            adbc.AdbcConnection(database) as connection,
+            adbc.AdbcStatement(connection) as statement,
+        ):
+            # One batch: ADBC infers types from the first, and reads only that one without the GIL.
+            statement.set_options(**{"adbc.sqlite.query.batch_rows": str(ROWS_PER_READ + 1)})
+            statement.set_sql_query(self._sql(query))
+            return pl.DataFrame(statement.execute_query()[0])
+
+    def _sql(self, query: Query) -> str:
+        return str(query.compile(self._engine, compile_kwargs={"literal_binds": True}))
+
+    def _last_row(self, name: str) -> int | None:
+        try:
+            with self._engine.connect() as connection:
+                return connection.scalar(sa.select(sa.func.max(ROWID)).select_from(sa.table(name))) or 0
+        except _BROKEN:
+            return None
+
+    def _salvage(self, name: str, query: Query) -> list[tuple[Any, ...]]:
+        """Row by row, stepping over damaged pages in growing strides."""
+        rows: list[tuple[Any, ...]] = []
+        resume, stride = 0, 1
+        with closing(connect(self._path)) as connection:
+            while stride < 1 << 32:
+                try:
+                    for *row, rowid in connection.execute(self._sql(query.add_columns(ROWID).where(resume <= ROWID))):
+                        if rowid >= resume:
+                            rows.append(tuple(row))
+                            resume, stride = rowid + 1, 1
+                    break
+                except (*_BROKEN, OverflowError, MemoryError):
+                    self.broken.add(name)
+                    resume, stride = resume + stride, stride * 2
+        return rows
+
+    @staticmethod
+    def _frame(rows: list[tuple[Any, ...]], query: Query) -> pl.DataFrame:
+        return pl.DataFrame(rows, schema=_types(query), orient="row", strict=False)
+
+
+def _types(query: Query) -> pl.Schema:
+    columns = query.selected_columns.items()
+    return pl.Schema({name: pl.String() if isinstance(c.type, sa.Text) else pl.Int64() for name, c in columns})
+
+
+def select(table: sa.TableClause, integers: dict[str, str], texts: tuple[str, ...] = ()) -> Query:
+    """The columns that exist, under new names."""
+    columns = [sa.cast(table.c[old], sa.Integer).label(new) for new, old in integers.items() if old in table.c]
+    strings = [sa.cast(table.c[name], sa.Text).label(name) for name in texts if name in table.c]
+    return sa.select(*columns, *strings).select_from(table)
+
+
+@contextmanager
+def open_export(path: Path) -> Iterator[Export]:
+    engine = sa.create_engine("sqlite://", creator=lambda: connect(path), poolclass=sa.StaticPool)
+    try:
+        yield Export(path, engine)
+    finally:
+        engine.dispose()

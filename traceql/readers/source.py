@@ -1,0 +1,160 @@
+"""A file or pipe as a stream of plain UTF-8 blocks, whatever its compression and encoding."""
+
+import codecs
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+from traceql.errors import TraceError
+from traceql.readers.limits import MAX_COMPRESSION_RATIO, RATIO_APPLIES_FROM_BYTES
+
+Progress = Callable[[float], None]
+STDIN = "-"
+BLOCK_BYTES = 1 << 20
+_TYPICAL_COMPRESSION = 15
+_GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
+
+
+class Source:
+    """`head` is the start of the content; `blocks` gives all of it, once. `damage` fills as it is read."""
+
+    def __init__(self, path: str, file: BinaryIO, progress: Progress | None) -> None:
+        self.path = path
+        self.progress: Progress = progress or (lambda _: None)
+        self.damage: list[str] = []
+        self.size = _regular_size(file) if path != STDIN else None
+        self.compressed = False
+        self._bytes_read = 0
+        blocks = self._raw(file)
+        for _ in range(2):  # a .json.gz is sometimes compressed again for transfer
+            start, blocks = _peek(blocks, 4)
+            if start.startswith((_GZIP, _ZSTD, _ZSTD_SKIPPABLE)):
+                self.compressed = True
+                blocks = self._bounded(self._gunzip(blocks) if start.startswith(_GZIP) else self._unzstd(blocks))
+        self.head, self.blocks = _peek(_as_utf8(blocks), BLOCK_BYTES)
+
+    @contextmanager
+    def as_file(self, suffix: str) -> Iterator[Path]:
+        """The content as a seekable file, for libraries that need one."""
+        if self.size is not None and not self.compressed:
+            yield Path(self.path).resolve()
+            return
+        directory = Path(tempfile.mkdtemp(prefix="traceql-"))
+        try:
+            copy = directory / f"input{suffix}"
+            with copy.open("wb") as file:
+                file.writelines(self.blocks)
+            yield copy
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def _raw(self, file: BinaryIO) -> Iterator[bytes]:
+        while block := file.read(BLOCK_BYTES):
+            self._bytes_read += len(block)
+            if self.size and self._bytes_read > 2 * BLOCK_BYTES:
+                self.progress(self._bytes_read / self.size)
+            yield block
+
+    def _bounded(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        total = 0
+        for block in blocks:
+            total += len(block)
+            if total > max(RATIO_APPLIES_FROM_BYTES, MAX_COMPRESSION_RATIO * self._bytes_read):
+                raise TraceError(
+                    f"It expands more than {MAX_COMPRESSION_RATIO} times, which no real trace does; "
+                    "if you trust it, decompress it yourself."
+                )
+            yield block
+
+    def _gunzip(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        from isal import isal_zlib
+
+        member = isal_zlib.decompressobj(31)
+        try:
+            for data in _sliced(blocks, 1 << 14):  # bounds what one call can expand to, and what an error loses
+                while data := data.lstrip(b"\0") if member.eof else data:
+                    if member.eof:
+                        member = isal_zlib.decompressobj(31)
+                    yield member.decompress(data)
+                    data = member.unused_data
+        except isal_zlib.error:  # type: ignore[misc]  # its stub does not say that this is an exception
+            self.damage.append("its gzip stream is corrupt")
+        else:
+            self.damage += [] if member.eof else ["its gzip stream is cut off"]
+
+    def _unzstd(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        import zstandard
+
+        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        frame = decompressor.decompressobj()
+        try:
+            for data in _sliced(blocks, 1 << 10):  # zstd can expand 30,000 times
+                while data:
+                    if frame.eof:
+                        frame = decompressor.decompressobj()
+                    yield frame.decompress(data)
+                    data = frame.unused_data
+        except zstandard.ZstdError:
+            self.damage.append("its zstd stream is corrupt")
+        else:
+            self.damage += [] if frame.eof else ["its zstd stream is cut off"]
+
+
+@contextmanager
+def open_source(path: str, progress: Progress | None = None) -> Iterator[Source]:
+    with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
+        if file.isatty():
+            raise TraceError("It is a terminal; pipe a trace in, or name a file.")
+        yield Source(path, file, progress)
+
+
+def expanded_size(path: str) -> int:
+    """About how many bytes a file holds once decompressed; 0 if that cannot be told."""
+    try:
+        if path == STDIN or not Path(path).is_file():
+            return 0
+        with Path(path).open("rb") as file:
+            return Path(path).stat().st_size * (_TYPICAL_COMPRESSION if file.read(4).startswith((_GZIP, _ZSTD)) else 1)
+    except OSError:
+        return 0
+
+
+def _regular_size(file: BinaryIO) -> int | None:
+    status = os.fstat(file.fileno())
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def _sliced(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    return (block[start : start + size] for block in blocks for start in range(0, len(block), size))
+
+
+def _peek(blocks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    start = bytearray()
+    while len(start) < size and (block := next(blocks, None)) is not None:
+        start += block
+    return bytes(start[:size]), chain([bytes(start)], blocks)
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    start, blocks = _peek(blocks, 4)
+    if encoding := _wide_encoding(start):
+        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
+    else:
+        yield next(blocks).removeprefix(codecs.BOM_UTF8)
+        yield from blocks
+
+
+def _wide_encoding(start: bytes) -> str | None:
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = [index for index, byte in enumerate(start) if byte == 0]
+    return "utf-16-le" if zeros == [1, 3] else "utf-16-be" if zeros == [0, 2] else None
