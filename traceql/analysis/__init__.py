@@ -1,0 +1,1 @@
+"""Pure functions from frames to frames, and the two classes that cache them: `Process` and `Analysis`."""

@@ -1,0 +1,110 @@
+"""Interval algebra over frames with `start_ns` and `end_ns`. Intervals are half-open.
+
+A *set* is such a frame whose rows are sorted, disjoint and not empty, as `union` returns it.
+"""
+
+import polars as pl
+
+START, END = pl.col("start_ns"), pl.col("end_ns")
+LENGTH = END - START
+EMPTY = pl.DataFrame(schema={"start_ns": pl.Int64, "end_ns": pl.Int64})
+
+
+def union(*frames: pl.DataFrame) -> pl.DataFrame:
+    """The set of all instants in any row. Rows without a time are left out."""
+    rows = pl.concat([EMPTY, *(frame.select(START, END) for frame in frames)])
+    if not rows.select((END > START).fill_null(False).all()).item():
+        rows = rows.filter(END > START)
+    if rows.is_empty():
+        return EMPTY
+    # Sorting starts and ends apart keeps the count of open intervals at each instant, and needs no index.
+    starts, ends = (side if side.is_sorted() else side.sort() for side in rows)
+    opens = (starts > ends.shift(1)).fill_null(True)
+    return pl.DataFrame([starts.filter(opens), ends.filter(opens.shift(-1, fill_value=True))])
+
+
+def length(intervals: pl.DataFrame) -> int:
+    return int(intervals.select(LENGTH.sum()).item())
+
+
+def hull(*frames: pl.DataFrame) -> tuple[int, int] | None:
+    """The first start and the last end."""
+    bounds = [frame.select(START.min(), pl.max_horizontal(START.max(), END.max()).alias("end_ns")) for frame in frames]
+    first, last = pl.concat([EMPTY, *bounds]).select(START.min(), END.max()).row(0)
+    return None if first is None else (first, last)
+
+
+def covered(a_set: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
+    """For each window, how much of it lies in the set: a difference of two prefix sums."""
+    if a_set.is_empty():
+        return pl.zeros(windows.height, pl.Int64, eager=True)
+    total = a_set.select(LENGTH.cum_sum()).to_series()
+
+    def before(times: pl.Series) -> pl.Series:
+        last = _last_started(a_set, times)
+        return (total.gather(last) - (a_set["end_ns"].gather(last) - times).clip(lower_bound=0)).fill_null(0)
+
+    return before(windows["end_ns"]) - before(windows["start_ns"])
+
+
+def count_in(times: pl.Series, windows: pl.DataFrame) -> pl.Series:
+    ordered = times.drop_nulls()
+    ordered = ordered if ordered.is_sorted() else ordered.sort()
+    return (ordered.search_sorted(windows["end_ns"], "left") - ordered.search_sorted(windows["start_ns"], "left")).cast(
+        pl.Int64
+    )
+
+
+def subtract(a_set: pl.DataFrame, other_set: pl.DataFrame) -> pl.DataFrame:
+    """The first set's instants that the second lacks: the gaps in the union of the second and the first's gaps."""
+    if a_set.is_empty() or other_set.is_empty():
+        return a_set
+    first, last = a_set["start_ns"][0], a_set["end_ns"][-1]
+    edges = pl.DataFrame({"start_ns": [first - 1, last], "end_ns": [first, last + 1]})
+    return gaps(union(other_set, gaps(a_set), edges)).filter(first <= START, last >= END)
+
+
+def intersect(a_set: pl.DataFrame, other_set: pl.DataFrame) -> pl.DataFrame:
+    return subtract(a_set, subtract(a_set, other_set))
+
+
+def gaps(a_set: pl.DataFrame) -> pl.DataFrame:
+    return a_set.select(start_ns=END, end_ns=START.shift(-1)).drop_nulls()
+
+
+def containing(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
+    """For each time, the index of the row that holds it, or null. The rows are sorted and do not overlap."""
+    last = _last_started(disjoint, times)
+    return last.zip_with((times < disjoint["end_ns"].gather(last)).fill_null(False), last.clear(1))
+
+
+def outermost(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows that lie inside no other, sorted."""
+    return _outer_first(rows).filter((END.cum_max().shift(1) < END).fill_null(True))
+
+
+def innermost(rows: pl.DataFrame, times: pl.Series) -> pl.DataFrame:
+    """For each time, the latest-starting row that holds it, or a row of nulls."""
+    rows = _outer_first(rows)
+    ends = rows["end_ns"]
+    # Each row points to the nearest earlier one that ends later; pointer jumping finds those in a few rounds.
+    previous = pl.int_range(rows.height, dtype=pl.UInt32, eager=True).shift(1)
+    parents = _climb(previous, ends, ends, None)
+    return rows.select(pl.all().gather(_climb(_last_started(rows, times), times, ends, parents)))
+
+
+def _climb(pointers: pl.Series, times: pl.Series, ends: pl.Series, parents: pl.Series | None) -> pl.Series:
+    """Move each pointer to its parent until it names a row that ends after its time."""
+    moving = pl.int_range(len(pointers), dtype=pl.UInt32, eager=True)
+    while len(moving := moving.filter(ends.gather(pointers.gather(moving)) <= times.gather(moving))):
+        pointers = pointers.scatter(moving, (pointers if parents is None else parents).gather(pointers.gather(moving)))
+    return pointers
+
+
+def _outer_first(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.drop_nulls(["start_ns", "end_ns"]).sort(START, END, descending=[False, True], maintain_order=True)
+
+
+def _last_started(rows: pl.DataFrame, times: pl.Series) -> pl.Series:
+    started = rows["start_ns"].search_sorted(times, "right")
+    return (started - 1).zip_with((started > 0) & times.is_not_null(), started.clear(1))

@@ -1,0 +1,110 @@
+"""Find the range that opens each pass of a process's loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.activity import Activity
+from traceql.analysis.intervals import END, LENGTH, START
+from traceql.analysis.lexicon import any_of
+from traceql.names import per_name
+from traceql.schema import HOST_FRAMES
+from traceql.vocabulary import host
+
+
+@dataclass(frozen=True)
+class Markers:
+    passes: pl.DataFrame  # `name`, and `start_ns` to `end_ns` from marker to marker
+    label: str
+    tid: int | None
+    ranges: pl.DataFrame  # the markers themselves
+    work: pl.DataFrame | None = None  # the work markers, where the passes come from a pass marker
+    work_only: bool = False
+    inferred: bool = False
+    from_kernels: bool = False
+
+
+def find_markers(activity: Activity, step: str | None) -> Markers | None:
+    if step:
+        return _opening(activity, activity.annotations(step), one_family=True)
+    return next(filter(None, _known(activity)), None)
+
+
+def _known(activity: Activity) -> Iterator[Markers | None]:
+    lexicon = activity.lexicon
+    yield _opening(activity, activity.annotations(host.PROFILER_STEP))
+    pairs = [(any_of(lexicon.own.pass_marker), any_of(lexicon.own.work_marker))]
+    pairs += [(marker, known.work_marker) for known in lexicon.frameworks for marker in known.pass_markers]
+    for pass_marker, work_marker in pairs:
+        if found := _opening(activity, activity.annotations(pass_marker), encloses=False):
+            yield replace(found, work=activity.annotations(work_marker) if work_marker else None)
+    if found := _opening(activity, activity.annotations(lexicon.pattern("work_marker"))):
+        yield replace(found, work_only=True)
+    yield _opening(activity, activity.annotations(lexicon.pattern("step_marker")))
+    yield _opening(activity, activity.annotations(host.PLAIN_STEP), one_family=True)
+    yield _closing(activity, activity.annotations(host.OPTIMIZER_STEP))
+
+
+def with_family(rows: pl.DataFrame) -> pl.DataFrame:
+    """Adds `family`: the name with each number as N."""
+    return rows.with_columns(
+        family=per_name(rows["name"], lambda names: names.str.replace_all(r"\d+", "N").cast(pl.Categorical))
+    )
+
+
+def _on_one_thread(rows: pl.DataFrame, *, one_family: bool) -> pl.DataFrame:
+    """The outermost rows of the thread, and if asked the family, that has the most."""
+    rows = rows.drop_nulls("start_ns")
+    # A marker that was never closed still opens a pass, unless nothing follows to end that pass.
+    rows = rows.filter(END.is_not_null() | (START.max() > START)).with_columns(END.fill_null(START + 1))
+    if rows.is_empty():
+        return rows
+    rows = with_family(pl.concat(intervals.outermost(thread) for thread in rows.partition_by("tid")))
+    keys = ["tid", "family"] if one_family else ["tid"]
+    sizes = rows.group_by(keys).agg(pl.len(), total=LENGTH.sum(), first=START.min())
+    best = sizes.sort("len", "total", "first", "tid", descending=[True, True, False, False]).head(1)
+    return rows.join(best, on=keys, how="semi", maintain_order="left")
+
+
+def _opening(
+    activity: Activity, rows: pl.DataFrame, *, one_family: bool = False, encloses: bool = True
+) -> Markers | None:
+    rows = _on_one_thread(rows, one_family=one_family)
+    return None if rows.is_empty() else opened_by(activity, rows, encloses=encloses)
+
+
+def opened_by(activity: Activity, rows: pl.DataFrame, *, encloses: bool) -> Markers:
+    """Passes from sorted markers of one thread. If they do not enclose, the last runs to the thread's last event."""
+    tid, last_start, end = rows["tid"][0], rows["start_ns"][-1], rows["end_ns"][-1]
+    if not encloses:
+        later = (activity.frames[name].filter(pl.col("tid") == tid, last_start <= START) for name in HOST_FRAMES)
+        end = max(end, (intervals.hull(*later) or (0, end))[1])
+    passes = rows.select("name", START, end_ns=START.shift(-1, fill_value=end))
+    return Markers(passes, _label(rows), tid, rows)
+
+
+def _label(rows: pl.DataFrame) -> str:
+    """The name if all share it, else the commonest family."""
+    return str(rows["name"][0] if rows["name"].n_unique() == 1 and rows.height > 1 else rows["family"].mode().sort()[0])
+
+
+def _closing(activity: Activity, rows: pl.DataFrame) -> Markers | None:
+    """The optimizer ends a pass. Several in a row, with next to no work between them, end one pass."""
+    rows = _on_one_thread(rows, one_family=False)
+    if rows.is_empty() or activity.span is None:
+        return None
+    between = rows.select(start_ns=END, end_ns=START.shift(-1)).drop_nulls().filter(END >= START)
+    if between.height == rows.height - 1 > 0:
+        events = activity.launches if len(activity.launches) else activity.model_ops["start_ns"]
+        own = intervals.union(activity.annotations(host.OPTIMIZER_WORK))
+        work = intervals.count_in(events.filter(intervals.containing(own, events).is_null()), between)
+        usual = int(work.sum()) / len(work)
+        ends_pass = work > 0.2 * min(usual, work.filter(work > 0).quantile(0.75) or 0) if usual else None
+        if ends_pass is not None:
+            rows = rows.filter(ends_pass.append(pl.Series([True])))
+        else:  # nothing to count: go by the names, the last of a cycle ending the pass
+            rows = rows.filter(pl.col("family") == pl.col("family").unique(maintain_order=True).last())
+    passes = rows.select("name", start_ns=END.shift(1, fill_value=activity.span[0]), end_ns=END)
+    return Markers(passes, _label(rows), rows["tid"][0], rows)

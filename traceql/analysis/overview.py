@@ -1,0 +1,109 @@
+"""Many traces at a glance: who shares a finding, and how step time spreads. Reads summaries only."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from traceql.summary import PARTS, Finding, Report, StepSummary, TraceSummary, by_importance
+from traceql.wording import listing, number_runs, shorten
+
+_OUTLIER_RATIO = 1.1
+
+
+class Shared(NamedTuple):
+    """A finding, the worst of its kind, and who has one like it."""
+
+    finding: Finding
+    who: str | None
+    example: str | None = None
+
+
+class Spread(NamedTuple):
+    role: str | None
+    traces: int
+    fastest_ns: int
+    median_ns: int
+    slowest_ns: int
+    outliers: list[tuple[str, int]]
+    steps: StepSummary  # all of them together
+
+
+def name_of(trace: TraceSummary) -> str:
+    return shorten(Path(trace.path).name or trace.path, 60)
+
+
+def label_of(traces: list[TraceSummary], among: list[TraceSummary]) -> str:
+    """`ranks 8-15` where ranks tell the traces apart, else their files' names."""
+    ranks = [trace.rank for trace in traces if trace.rank is not None]
+    if len(ranks) < len(traces) or len({trace.world_size for trace in among} - {None}) > 1:
+        return listing(map(name_of, traces), 3)
+    by_role = defaultdict(list)
+    for trace, rank in zip(traces, ranks, strict=True):
+        by_role[trace.role].append(rank)
+    return "; ".join(
+        f"{role + ' ' if role else ''}rank{'s' if len(set(own)) > 1 else ''} {number_runs(own)}"
+        + (f" ({len(own):,} captures)" if len(own) > len(set(own)) else "")
+        for role, own in by_role.items()
+    )
+
+
+def shared_findings(traces: list[TraceSummary], job_findings: Iterable[Finding] = ()) -> list[Shared]:
+    alike: defaultdict[tuple[str, str, str | None], list[tuple[TraceSummary, Finding]]] = defaultdict(list)
+    for trace in traces:
+        for finding in trace.findings:
+            alike[finding.rule, finding.severity, finding.cause].append((trace, finding))
+    shared = [Shared(finding, None) for finding in job_findings]
+    for group in alike.values():
+        trace, worst = max(group, key=lambda pair: pair[1].at_stake_ns)
+        if len(traces) > 1:
+            owners = list({id(trace): trace for trace, _ in group}.values())
+            shared.append(Shared(worst, label_of(owners, traces), label_of([trace], traces) if owners[1:] else None))
+        elif len(trace.processes) > 1 and worst.pid is not None:
+            pids = f"process{'es' if group[1:] else ''} {listing(str(finding.pid) for _, finding in group)}"
+            shared.append(Shared(worst, pids, f"process {worst.pid}" if group[1:] else None))
+        else:
+            shared.append(Shared(worst, None))
+    # A job's finding goes before the ranks' own, which it often explains.
+    return sorted(shared, key=lambda one: (by_importance(one.finding)[0], bool(one.who), -one.finding.at_stake_ns))
+
+
+def is_one_run(traces: list[TraceSummary]) -> bool:
+    """Whether these are ranks of one run, so that their step times belong in one picture."""
+    workers = [trace for trace in traces if trace.role != "frontend"]
+    sizes = {(trace.role, trace.world_size) for trace in workers if trace.world_size}
+    ranks = {(trace.role, trace.rank) for trace in workers}
+    all_ranked = all(rank is not None for _, rank in ranks)
+    return len(ranks) > 1 and all_ranked and len(sizes) == len({role for role, _ in sizes})
+
+
+def spreads(traces: list[TraceSummary]) -> list[Spread]:
+    """Of the median steps, for each role."""
+    by_role = defaultdict(list)
+    for trace in traces:
+        if trace.steps.median_ns:
+            by_role[trace.role].append((trace.steps.median_ns, trace))
+    result = []
+    for role, timed in by_role.items():
+        times = [time for time, _ in timed]
+        middle = round(median(times))
+        far = sorted(((max(t / middle, middle / t), t, trace) for t, trace in timed), key=lambda row: -row[0])
+        outliers = [(label_of([trace], traces), time) for ratio, time, trace in far if ratio >= _OUTLIER_RATIO]
+        parts = {part: sum(trace.steps.breakdown_ns[part] for _, trace in timed) for part in PARTS}
+        together = StepSummary(count=sum(trace.steps.working for _, trace in timed), breakdown_ns=parts)
+        result.append(Spread(role, len(timed), min(times), middle, max(times), outliers, together))
+    return result
+
+
+def noteworthy(report: Report, most: int = 3) -> list[int]:
+    """Indices of the traces to show in full: a straggler, one for each kind of finding, and the slowest."""
+    traces = report.traces
+    if len(traces) <= most:
+        return list(range(len(traces)))
+    named = {finding.evidence.get("path") for finding in report.findings}
+    worst = [shared.finding for shared in shared_findings(traces)]
+    chosen = [index for index, trace in enumerate(traces) if trace.path in named]
+    chosen += [next(i for i, trace in enumerate(traces) if finding in trace.findings) for finding in worst[:most]]
+    chosen.append(max(range(len(traces)), key=lambda index: traces[index].steps.median_ns or 0))
+    return list(dict.fromkeys(chosen))[:most]

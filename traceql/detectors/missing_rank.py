@@ -1,0 +1,37 @@
+"""A job has fewer traces than ranks.
+
+A note about a job of two or more traces. Recording only some ranks is common. But a rank that crashed or hung writes
+no trace either, and a straggler among the missing ranks cannot be seen.
+
+Traces form one job when their ranks differ, their world sizes and roles agree, and their times overlap.
+
+Evidence: `world_size`, `ranks` (how many are present), `missing` (the first 64).
+"""
+
+from collections.abc import Iterator
+
+from traceql.analysis.jobs import Job
+from traceql.summary import Finding
+from traceql.vocabulary import FRAMEWORKS
+from traceql.wording import number_runs
+
+RULE = "missing-rank"
+_LARGEST_WORLD = 1 << 22
+
+
+def check_job(job: Job) -> Iterator[Finding]:
+    first = job.digests[0].summary
+    if len(job.digests) < 2 or not first.world_size or first.world_size > _LARGEST_WORLD:
+        return
+    missing = sorted(set(range(first.world_size)) - {digest.summary.rank for digest in job.digests})
+    if missing:
+        hints = [known.fixes[RULE] for known in FRAMEWORKS if known.name in first.frameworks and RULE in known.fixes]
+        yield Finding(
+            rule=RULE,
+            severity="note",
+            message=f"{len(job.digests):,} of {first.world_size:,} ranks have a trace; missing: {number_runs(missing)}.",
+            evidence={"world_size": first.world_size, "ranks": len(job.digests), "missing": missing[:64]},
+            fix=" ".join(
+                ["If all were meant to record, check those ranks' logs and their nodes' local disks.", *hints]
+            ),
+        )
