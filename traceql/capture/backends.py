@@ -1,0 +1,109 @@
+"""The two ways to record a window."""
+
+import gzip
+import importlib.util
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from traceql.atomic import replacing
+from traceql.capture import runtime
+from traceql.capture.options import Options, label
+from traceql.errors import UsageError
+
+
+class Backend(Protocol):
+    def start(self) -> None: ...
+
+    def stop(self, window: range) -> Path | None:
+        """The file that it wrote, if it writes one."""
+
+
+def choose_backend(options: Options) -> Backend:
+    if runtime.under_nsys():
+        if options.backend == "torch":
+            runtime.say(logging.WARNING, "Running under nsys, so torch.profiler stays off: CUPTI takes one subscriber.")
+        return NsysBackend()
+    if options.backend == "nsys":
+        runtime.say(
+            logging.WARNING, "backend=nsys, but this process is not under nsys; use `traceql record --backend nsys`."
+        )
+        return NsysBackend()
+    if runtime.loaded_torch() is None and importlib.util.find_spec("torch") is None:
+        raise UsageError("Recording needs PyTorch; install traceql with its `torch` extra.")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=options.out).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write traces to {options.out} ({error.strerror}); choose another `out`.") from None
+    return TorchBackend(options)
+
+
+class TorchBackend:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._profiler: Any = None
+
+    def start(self) -> None:
+        import torch
+
+        kinds = torch.profiler.ProfilerActivity
+        costly = {
+            name: getattr(self._options, name)
+            for name in ("record_shapes", "profile_memory", "with_stack", "with_flops")
+        }
+        self._profiler = torch.profiler.profile(
+            activities=[kinds.CPU, *([kinds.CUDA] if torch.cuda.is_available() else [])], **costly
+        )
+        self._profiler.start()
+        if world_size := runtime.launcher_world_size():
+            self._profiler.add_metadata_json(
+                "distributedInfo", json.dumps({"rank": runtime.rank(), "world_size": world_size})
+            )
+
+    def stop(self, window: range) -> Path:
+        profiler, self._profiler = self._profiler, None
+        profiler.stop()
+        run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"  # an earlier run's trace is never overwritten
+        path = self._options.out / f"rank{runtime.rank()}.steps{label(window)}.{run}.pt.trace.json.gz"
+        with replacing(path) as partial, tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+            profiler.export_chrome_trace(str(plain := Path(scratch, "trace.json")))
+            with plain.open("rb") as source, gzip.open(partial, "wb", compresslevel=3) as target:
+                shutil.copyfileobj(source, target)
+        if runtime.uses_gpu():
+            _warn_if_empty(path)
+        return path
+
+
+def _warn_if_empty(path: Path) -> None:
+    with suppress(ImportError):  # `traceql record` can run in an environment without traceql's dependencies
+        from traceql.readers.quick import format_if_has_kernel
+
+        if not format_if_has_kernel(str(path)):
+            runtime.say(
+                logging.WARNING,
+                f"This run uses a GPU but its capture has no kernels; `traceql inspect {path}` says why.",
+            )
+
+
+class NsysBackend:
+    """nsys writes the file; this opens and closes its capture range."""
+
+    def start(self) -> None:
+        with suppress(ImportError):
+            import torch
+
+            if torch.cuda.is_available():
+                torch.cuda.profiler.start()
+        if runtime.nvtx_functions() is None:
+            runtime.say(logging.WARNING, "No NVTX library is installed, so steps will be unmarked; pip install nvtx.")
+
+    def stop(self, window: range) -> None:
+        if runtime.uses_gpu():
+            runtime.loaded_torch().cuda.profiler.stop()

@@ -1,0 +1,150 @@
+"""Open and close the profiler by iteration number."""
+
+import atexit
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from traceql.capture import runtime
+from traceql.capture.backends import choose_backend
+from traceql.capture.options import label, resolve, variable
+from traceql.capture.runtime import say
+
+
+class Capture:
+    """Records the iterations in `steps`, such as "5-15" (5 to 14) or "5-15,100-110". With none it is switched off.
+
+    An option left as None is read from `TRACEQL_` and its name in capitals. Once it is set up, a failure of the
+    profiler is logged and never stops the program.
+    """
+
+    def __init__(
+        self,
+        steps: str | range | None = None,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        backend: str | None = None,
+        ranks: str | int | Iterable[int] | None = None,
+        max_seconds: float | None = None,
+        record_shapes: bool | None = None,
+        profile_memory: bool | None = None,
+        with_stack: bool | None = None,
+        with_flops: bool | None = None,
+    ) -> None:
+        self._options = resolve(locals())
+        self.paths: list[Path] = []
+        """The traces written so far. Under nsys, nsys writes its own."""
+        self._windows = list(self._options.steps)  # those not yet finished
+        self._latest = -1
+        self._is_recording = self._was_terminated = False
+        self._marker = ExitStack()
+        self._pid = os.getpid()
+        if self._windows:
+            self._backend = choose_backend(self._options)
+            say(logging.INFO, f"Capture settings: {self._options.describe()}")
+            atexit.register(self.close)
+
+    @classmethod
+    def from_env(cls, **defaults: Any) -> Self:
+        """As the constructor, but the environment overrides the arguments."""
+        return cls(**{name: value for name, value in defaults.items() if not os.environ.get(variable(name))})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def step(self, iteration: int | None = None) -> None:
+        """Iteration N begins. Repeating N marks a new pass only. Without N, calls are counted from 0."""
+        if not self._windows:
+            return
+        iteration = self._latest + 1 if iteration is None else int(iteration)
+        if self._is_recording:
+            self._marker.close()
+            if iteration not in self._windows[0]:
+                self._stop()
+            elif time.monotonic() > self._deadline:
+                self._stop(f"max_seconds={self._options.max_seconds:g} ran out")
+        while self._windows and iteration >= self._windows[0].stop:
+            self._warn_missed(self._windows.pop(0), f"the run went on to iteration {iteration}")
+        if self._windows and not self._is_recording and iteration in self._windows[0]:
+            self._start(iteration)
+        if self._is_recording:
+            self._marker = runtime.open_range(f"ProfilerStep#{iteration}")
+        self._latest = iteration
+
+    def close(self) -> None:
+        """Stop and save. It runs by itself when the `with` block or the program ends."""
+        atexit.unregister(self.close)
+        if os.getpid() != self._pid:  # a forked child, such as a data loader's worker
+            return
+        if self._is_recording:
+            self._marker.close()
+            self._stop(None if self._latest == self._windows[0][-1] else "the run ended")
+        reached = f"the last iteration was {self._latest}" if self._latest >= 0 else "step() was never called"
+        while self._windows:
+            self._warn_missed(self._windows.pop(0), reached)
+
+    def _is_chosen(self) -> bool:
+        ranks = self._options.ranks
+        return ranks is None or any(runtime.rank() in run for run in ranks)
+
+    def _warn_missed(self, window: range, reason: str) -> None:
+        if self._is_chosen():
+            say(logging.WARNING, f"The window {label(window)} was never reached, so nothing was recorded: {reason}.")
+
+    def _start(self, iteration: int) -> None:
+        if not self._is_chosen():  # asked only now, since the process group may have started after this object
+            self._windows.clear()
+            return
+        try:
+            runtime.synchronize()
+            self._backend.start()
+        except Exception as error:
+            say(logging.ERROR, f"The profiler did not start for {label(self._windows.pop(0))}: {error}")
+            return
+        self._is_recording, self._first = True, iteration
+        self._deadline = time.monotonic() + (self._options.max_seconds or math.inf)
+        self._swap_sigterm(signal.SIG_DFL, self._on_sigterm)
+        say(logging.INFO, f"Capture {label(self._windows[0])} started at iteration {iteration}.")
+
+    def _stop(self, early: str | None = None) -> None:
+        window, self._is_recording = self._windows.pop(0), False
+        try:
+            try:
+                runtime.synchronize()
+            finally:  # after a CUDA error the trace is wanted most
+                path = self._backend.stop(window)
+                self.paths += [path] if path else []
+        except Exception as error:
+            say(logging.ERROR, f"The capture {label(window)} did not end cleanly: {error}")
+            return
+        finally:
+            self._swap_sigterm(self._on_sigterm, signal.SIG_DFL)
+            if self._was_terminated:
+                signal.raise_signal(signal.SIGTERM)
+        message = f"Capture {label(window)} recorded iterations {self._first} to {self._latest}"
+        message += (f" ({early})" if early else "") + (f": {path}" if path else ".")
+        say(logging.WARNING if early else logging.INFO, message)
+
+    @staticmethod
+    def _swap_sigterm(expected: Any, replacement: Any) -> None:
+        """By default SIGTERM skips every clean-up. A handler of the program's own is left alone."""
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == expected:
+            signal.signal(signal.SIGTERM, replacement)
+
+    def _on_sigterm(self, *_: object) -> None:
+        if not self._is_recording and os.getpid() == self._pid:  # in the middle of saving
+            self._was_terminated = True
+            return
+        self.close()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)

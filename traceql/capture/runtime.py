@@ -1,0 +1,92 @@
+"""Facts about the running process, and ways to mark it, that never import torch themselves."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+logger = logging.getLogger("traceql.capture")
+
+
+def say(level: int, message: str) -> None:
+    """Log it; or print it where the program has not set logging up, since a capture must not go unnoticed."""
+    if logger.hasHandlers():
+        logger.log(level, message)
+    else:
+        print(f"traceql: {message}", file=sys.stderr, flush=True)
+
+
+def loaded_torch() -> Any:
+    return sys.modules.get("torch")
+
+
+def _from_environment(*names: str) -> int | None:
+    return next((int(value) for name in names if (value := os.environ.get(name, "")).isdigit()), None)
+
+
+def _process_group() -> Any:
+    distributed: Any = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def rank() -> int:
+    if group := _process_group():
+        return int(group.get_rank())
+    return _from_environment("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK") or 0
+
+
+def launcher_world_size() -> int | None:
+    """From the environment, where torch has no process group to tell its profiler."""
+    return None if _process_group() else _from_environment("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
+
+
+def is_main_process() -> bool:
+    data: Any = sys.modules.get("torch.utils.data")
+    return rank() == 0 and not (data and data.get_worker_info())
+
+
+def under_nsys() -> bool:
+    return "NSYS_PROFILING_SESSION_ID" in os.environ or "libToolsInjection" in os.environ.get("LD_PRELOAD", "")
+
+
+def uses_gpu() -> bool:
+    torch = loaded_torch()
+    return bool(torch and torch.cuda.is_initialized())
+
+
+def synchronize() -> None:
+    if uses_gpu():
+        loaded_torch().cuda.synchronize()
+
+
+Nvtx = tuple[Callable[[str], Any], Callable[[Any], Any]]
+
+
+@cache
+def _nvtx_package() -> Nvtx | None:
+    try:
+        import nvtx
+    except ImportError:
+        return None
+    return nvtx.start_range, nvtx.end_range
+
+
+def nvtx_functions() -> Nvtx | None:
+    """Start/end ranges, which unlike push/pop need not nest with the program's own."""
+    torch = loaded_torch()
+    if torch and torch.version.cuda:
+        return torch.cuda.nvtx.range_start, torch.cuda.nvtx.range_end
+    return _nvtx_package()
+
+
+def open_range(name: str) -> ExitStack:
+    """A `record_function` and an NVTX range, as far as their libraries are there. Close the result to end them."""
+    ranges = ExitStack()
+    if torch := loaded_torch():
+        ranges.enter_context(torch.profiler.record_function(name))
+    if nvtx := nvtx_functions():
+        ranges.callback(nvtx[1], nvtx[0](name))
+    return ranges
