@@ -1,0 +1,152 @@
+"""A cache of large files' frames (Parquet) and summaries. Any failure of it only costs time.
+
+An entry's name is a hash of the file's identity and of traceql's own source, so no entry is ever stale or updated.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+import time
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from traceql.atomic import replacing
+from traceql.directories import cache_directory
+from traceql.errors import TraceError
+from traceql.readers.identify import REPORT_SUFFIXES
+from traceql.readers.source import STDIN, expanded_size
+from traceql.settings import Settings
+from traceql.summary import Digest
+from traceql.wording import path_label
+
+if TYPE_CHECKING:
+    from traceql.recording import Recording
+
+LAYOUT = "v1"
+CACHE_FROM_BYTES = 16 << 20
+_DEFAULT_LIMIT_MB = 4096
+_ABANDONED_AFTER_SECONDS = 86_400
+
+
+@cache
+def _code_identity() -> list[tuple[str, int, int]]:
+    sources = ((path.name, path.stat()) for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return [(name, status.st_size, status.st_mtime_ns) for name, status in sources]
+
+
+def _key(path: str) -> str | None:
+    """None for what is not worth caching or cannot be identified."""
+    try:
+        status = Path(path).stat()
+        if path == STDIN or not stat.S_ISREG(status.st_mode):
+            return None
+        if expanded_size(path) < CACHE_FROM_BYTES and not path.endswith(REPORT_SUFFIXES):
+            return None
+        if any(Path(path + suffix).exists() for suffix in ("-journal", "-wal")):
+            return None
+        with Path(path).open("rb") as file:  # for file systems with coarse clocks
+            ends = file.read(1 << 16)
+            file.seek(max(0, status.st_size - (1 << 16)))
+            ends += file.read()
+    except OSError:
+        return None
+    identity = (Path(path).absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return hashlib.sha256(ascii((identity, _code_identity())).encode() + ends).hexdigest()[:32]
+
+
+class Entry:
+    """The cache's view of one file. It does nothing if the file is small, or `enabled` is false."""
+
+    def __init__(self, path: str, *, enabled: bool) -> None:
+        self._path = path
+        self._key = _key(path) if enabled and not os.environ.get("TRACEQL_NO_CACHE") else None
+        self._root = cache_directory() / LAYOUT if self._key else Path()
+
+    def _digest_path(self, settings: Settings) -> Path:
+        return self._root / f"{self._key}-{hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:16]}.digest"
+
+    def _is_storable(self) -> bool:
+        return self._key is not None and self._key == _key(self._path)  # it may have changed while being read
+
+    def digest(self, settings: Settings) -> Digest | None:
+        if self._key:
+            with suppress(OSError, msgspec.DecodeError):
+                stored = (path := self._digest_path(settings)).read_bytes()
+                if zlib.crc32(stored[4:]) == int.from_bytes(stored[:4]):
+                    digest = msgspec.msgpack.decode(stored[4:], type=Digest)
+                    digest.summary.path = path_label(self._path)
+                    _mark_used(path)
+                    return digest
+        return None
+
+    def store_digest(self, settings: Settings, digest: Digest) -> None:
+        if self._is_storable():
+            with suppress(OSError):
+                self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
+                with replacing(self._digest_path(settings)) as partial:
+                    packed = msgspec.msgpack.encode(digest)
+                    partial.write_bytes(zlib.crc32(packed).to_bytes(4) + packed)
+
+    def recording(self, *, launch_shapes: bool) -> "Recording | None":
+        for detail in ("full",) if launch_shapes else ("full", "lean"):
+            if self._key and (directory := self._root / f"{self._key}-{detail}").is_dir():
+                from traceql.readers.parquet import read_export
+
+                try:
+                    recording = replace(read_export(str(directory)), path=self._path)
+                except (TraceError, OSError):
+                    shutil.rmtree(directory, ignore_errors=True)
+                    continue
+                _mark_used(directory)
+                return recording
+        return None
+
+    def store_recording(self, recording: "Recording", *, launch_shapes: bool) -> None:
+        if not self._is_storable():
+            return
+        from polars.exceptions import PolarsError
+
+        from traceql.readers.parquet import write_export
+
+        detail = "full" if launch_shapes or recording.meta.format != "nsys" else "lean"
+        # Columns without a value are restored on reading.
+        frames = {
+            name: frame.select(column.name for column in frame if column.null_count() < frame.height)
+            for name, frame in recording.frames.items()
+            if frame.height
+        }
+        with suppress(OSError, PolarsError):
+            self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with tempfile.TemporaryDirectory(prefix=".", dir=self._root) as scratch:
+                write_export(recording, frames, Path(scratch, "entry"), fast=True)
+                Path(scratch, "entry").rename(self._root / f"{self._key}-{detail}")  # fails if another got there first
+
+
+def _mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+def trim() -> None:
+    """Remove the least recently used entries beyond the size limit, and what killed processes left behind."""
+    setting = os.environ.get("TRACEQL_CACHE_MAX_MB", "")
+    room = (int(setting) if setting.isdigit() else _DEFAULT_LIMIT_MB) << 20
+    with suppress(OSError):
+        root = cache_directory()
+        paths = [*root.glob(".export-*"), *root.glob(f"{LAYOUT}/*")]
+        for used, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
+            if path.name.startswith("."):
+                keep = time.time() - used < _ABANDONED_AFTER_SECONDS
+            else:
+                size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+                keep, room = size <= room, room - (size if size <= room else 0)
+            if not keep:
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

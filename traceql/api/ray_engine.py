@@ -1,0 +1,116 @@
+"""Run the per-file task on Ray."""
+
+import os
+import site
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from traceql.directories import cache_directory
+from traceql.errors import UsageError
+from traceql.wording import shorten
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is Ray's switch for any system
+_IN_FLIGHT = 4096
+
+
+def run_on_ray(
+    handler: Callable[[bytes], bytes],
+    tasks: list[bytes],
+    address: str | None,
+    local_workers: int,
+    *,
+    on_death: Callable[[bytes], bytes],
+) -> Iterator[bytes]:
+    """The answers in order. Ray retries a task once if its worker dies."""
+    with _connected(address or os.environ.get("RAY_ADDRESS"), local_workers) as ray:
+        remote = ray.remote(num_cpus=1, max_retries=1, runtime_env={"env_vars": {"POLARS_MAX_THREADS": "1"}})(handler)
+
+        def answer(task: bytes, pending: Any) -> bytes:
+            try:
+                return bytes(ray.get(pending))
+            except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError):
+                return on_death(task)
+            except ray.exceptions.RayError as error:
+                said = shorten(str(error).strip().rpartition("\n")[2], 160)
+                raise UsageError(f"Ray could not run the task ({said}); install this traceql on every node.") from None
+
+        waiting: deque[tuple[bytes, Any]] = deque()
+        for task in tasks:
+            waiting.append((task, remote.remote(task)))
+            if len(waiting) > _IN_FLIGHT:
+                yield answer(*waiting.popleft())
+        while waiting:
+            yield answer(*waiting.popleft())
+
+
+@contextmanager
+def _connected(address: str | None, local_workers: int) -> Iterator[Any]:
+    is_local = address in (None, "", "local")
+    with _environment(_QUIET | (_LOOPBACK_ONLY if is_local else {})):
+        try:
+            import ray
+        except ImportError:
+            raise UsageError("--engine ray needs Ray; install traceql with its `ray` extra.") from None
+        if ray.is_initialized():
+            yield ray
+            return
+        with tempfile.TemporaryDirectory(prefix="traceql-") as home:
+            try:
+                if is_local:
+                    _start_local(ray, local_workers, Path(home))
+                else:
+                    _check_reachable(str(address))
+                    ray.init(address=address, logging_level="ERROR", log_to_driver=False)
+            except (OSError, ValueError, RuntimeError) as error:
+                said = shorten(str(error).strip().partition("\n")[0], 160)
+                raise UsageError(f"Cannot use Ray ({said}); check --address or RAY_ADDRESS.") from None
+            try:
+                yield ray
+            finally:
+                ray.shutdown()
+
+
+def _start_local(ray: Any, workers: int, home: Path) -> None:
+    # Ray reads the loopback switch when first imported, which the caller may have done already.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    # Even with usage reporting off, Ray asks the cloud metadata addresses who hosts it unless this file is in HOME.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    unmoved = {"TRACEQL_CACHE_DIR": str(cache_directory()), "PYTHONUSERBASE": site.getuserbase()}
+    with _environment({"HOME": str(home), **unmoved}):
+        ray.init(
+            address="local",
+            num_cpus=workers,
+            num_gpus=0,
+            object_store_memory=256 << 20,
+            include_dashboard=False,
+            logging_level="ERROR",
+            log_to_driver=False,
+        )
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry a dead address for many minutes."""
+    import socket
+
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if port.isdigit():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,59 @@
+"""The `traceql` command. A command's module imports what it needs only when it runs, so that `--help` is quick."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from traceql.cli import check, compare, doctor, explain, export, inspect, query, record, report, steps
+from traceql.cli.shared import EXIT_UNUSABLE, complain
+from traceql.errors import TraceError
+from traceql.version import __version__
+
+app = typer.Typer(
+    help="Tells you whether a GPU capture is any good, and where the step went.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _module in (inspect, check, steps, explain, query, compare, report, export, doctor):
+    app.command()(getattr(_module, _module.__name__.rpartition(".")[2]))
+app.command(context_settings={"allow_interspersed_args": False})(record.record)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"traceql {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="traceql")
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except TraceError as error:
+        complain(str(error))
+        sys.exit(EXIT_UNUSABLE)
+    except BaseException as error:  # a panic in Polars is no Exception
+        if os.environ.get("TRACEQL_DEBUG"):
+            raise
+        from traceql.api.loading import unexpected
+
+        complain(unexpected(error))
+        sys.exit(EXIT_UNUSABLE)

@@ -1,0 +1,1 @@
+"""Formatting only: every number here was computed by the analysis."""
