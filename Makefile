@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NSYS := .tools/nsys/nsight-compute-2026.1.0/host/target-linux-x64/nsys
+export PATH := $(PATH):$(abspath $(dir $(NSYS)))
+
+.PHONY: demo test lint notebooks recipes fuzz bench docs fixtures nsys
+
+demo: .venv/.base
+	$(BIN)/traceql inspect fixtures/synthetic/idle-window.sqlite fixtures/synthetic/rl-offload.json.gz
+	@echo
+	$(BIN)/traceql compare fixtures/synthetic/rl-offload.json.gz fixtures/synthetic/rl-resident.json.gz
+
+test: .venv/.dev nsys
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: .venv/.notebook
+	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
+		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks/1-tour.ipynb
+
+recipes: .venv/.dev nsys
+	$(BIN)/pytest -v tests/test_recipes.py
+
+fuzz: .venv/.dev
+	$(BIN)/python -m tests.fuzzing $(or $(CASES),100000)
+
+bench: .venv/.base nsys
+	$(BIN)/python -m benchmarks $(ONLY)
+
+docs: .venv/.base
+	$(BIN)/python -m docs.generate
+
+fixtures: .venv/.dev nsys
+	$(BIN)/python -m fixtures.stories
+	$(BIN)/python -m fixtures.record
+
+# Optional: without nsys, the tests that need it are skipped.
+nsys:
+	@command -v nsys >/dev/null || test -n "$$TRACEQL_NSYS" || ! command -v micromamba >/dev/null || \
+		micromamba create -q -y -p $(abspath .tools/nsys) -c conda-forge --no-deps nsight-compute=2026.1.0.9 || true
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/.dev .venv/.notebook: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$*]"
+	@touch $@
