@@ -52,9 +52,9 @@ class Pool:
         for worker in self._workers.values():
             _reap(worker)
 
-    def map(self, messages: Iterable[bytes], ahead: int) -> Iterator[tuple[bytes, bytes | None]]:
-        """Each message with its answer, in order, with at most `ahead` of them under way."""
-        waiting: deque[Future[tuple[bytes, bytes | None]]] = deque()
+    def map(self, messages: Iterable[bytes], ahead: int) -> Iterator[bytes | None]:
+        """The answers in order, with at most `ahead` of them under way."""
+        waiting: deque[Future[bytes | None]] = deque()
         for message in messages:
             waiting.append(self._threads.submit(self._ask, message))
             if len(waiting) > ahead:
@@ -62,19 +62,19 @@ class Pool:
         while waiting:
             yield waiting.popleft().result()
 
-    def _ask(self, message: bytes) -> tuple[bytes, bytes | None]:
+    def _ask(self, message: bytes) -> bytes | None:
         for _ in range(_ATTEMPTS):
             try:
                 worker = self._own_worker()
                 assert worker.stdin and worker.stdout
                 _send(worker.stdin, message)
-                return message, _receive(worker.stdout)
+                return _receive(worker.stdout)
             except (OSError, EOFError):
                 with self._lock:
                     dead = self._workers.pop(threading.get_ident(), None)
                 if dead:
                     _reap(dead)
-        return message, None if self._closed else self._on_death(message)
+        return None if self._closed else self._on_death(message)
 
     def _own_worker(self) -> "subprocess.Popen[bytes]":
         with self._lock:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import accumulate
 
 import polars as pl
 
@@ -17,6 +18,7 @@ KIND = pl.col("kind")
 IS_LAUNCHED_WORK = KIND.is_in(["kernel", "collective", "graph"])
 IS_COMPUTE = KIND.is_in(["kernel", "graph", "memset", "device_copy"])
 IS_COMMUNICATION = KIND.is_in(["collective", "peer_copy"])
+_BATCH_ROWS = 500_000  # bounds the memory of a look-up
 _COPY_KINDS = {"d2d": "device_copy", "p2p": "peer_copy", "h2d": "transfer", "d2h": "transfer", "h2h": "host_copy"}
 
 
@@ -48,8 +50,16 @@ class Activity:
         }
         columns = ("name", "start_ns", "end_ns", "device", "stream", "correlation")
         parts = [self.frames[name].select(*columns, kind=kinds[name]) for name in GPU_FRAMES]
-        rows = pl.concat([part for part in parts if part.height] or parts, how="vertical_relaxed")
-        return rows.with_columns(launch_ns=self.of_launch(rows, "start_ns"))
+        parts = [part for part in parts if part.height] or parts
+        launched = self.of_launch(
+            pl.concat([part.select("correlation") for part in parts], how="vertical_relaxed"), "start_ns"
+        )
+        offsets = accumulate((part.height for part in parts), initial=0)
+        timed = (
+            part.with_columns(launch_ns=launched.slice(at, part.height).rechunk())
+            for part, at in zip(parts, offsets, strict=False)
+        )
+        return pl.concat(timed, how="vertical_relaxed")
 
     def of_launch(self, records: pl.DataFrame, column: str) -> pl.Series:
         """For each GPU record, a column of the call that launched it; null if that was not recorded."""
@@ -60,10 +70,20 @@ class Activity:
             return calls[column].clear(records.height)
         if not calls["correlation"].is_sorted():
             calls = calls.sort("correlation", maintain_order=True)
-        known, wanted = calls["correlation"].rechunk(), records["correlation"].cast(calls["correlation"].dtype)
-        index = known.search_sorted(wanted, "left").clip(upper_bound=calls.height - 1)
-        index = index.zip_with((known.gather(index) == wanted).fill_null(False), index.clear(1))
-        return calls[column].gather(index)
+        known, values = calls["correlation"], calls[column]
+
+        def look_up(wanted: pl.Series) -> pl.Series:
+            # Records come roughly in launch order, so each batch needs only a stretch of the calls.
+            first = known.search_sorted(wanted.min() or 0, "left")
+            count = max(known.search_sorted(wanted.max() or 0, "right") - first, 0)
+            near = known.slice(first, count).rechunk()
+            index = near.search_sorted(wanted, "left")
+            index = index.zip_with(index < count, index.clear(1))
+            found = (near.gather(index) == wanted).fill_null(False)
+            return values.slice(first, count).gather(index.zip_with(found, index.clear(1)))
+
+        batches = records.select(pl.col("correlation").cast(known.dtype)).iter_slices(_BATCH_ROWS)
+        return pl.concat([values.clear(), *(look_up(batch.to_series()) for batch in batches)])
 
     @cached_property
     def devices(self) -> list[int | None]:
@@ -74,7 +94,8 @@ class Activity:
     def on_device(self, device: int | None, kinds: pl.Expr | None = None) -> pl.DataFrame:
         """The times of one device's records."""
         wanted = pl.col("device").eq_missing(device) & (pl.lit(True) if kinds is None else kinds)
-        return self.gpu.select(START, END).filter(self.gpu.select(wanted).to_series())
+        times, mask = self.gpu.select(START, END), self.gpu.select(wanted).to_series()
+        return times if mask.all() else times.filter(mask)
 
     @cached_property
     def busy_by_device(self) -> dict[int | None, pl.DataFrame]:

@@ -36,7 +36,8 @@ def break_down(
         so_far, covered = intervals.EMPTY, nothing
         for index, layer in enumerate(layers):
             if layer.height:
-                so_far = intervals.union(so_far, layer)
+                is_all_there_is = index == 0 and layer.height == activity.gpu.height
+                so_far = activity.busy if is_all_there_is else intervals.union(so_far, layer)
                 covered = intervals.covered(so_far, windows)
             totals[index] = totals[index] + covered
         busy = busy + intervals.covered(activity.busy_by_device.get(device, intervals.EMPTY), windows)

@@ -12,7 +12,7 @@ EMPTY = pl.DataFrame(schema={"start_ns": pl.Int64, "end_ns": pl.Int64})
 
 def union(*frames: pl.DataFrame) -> pl.DataFrame:
     """The set of all instants in any row. Rows without a time are left out."""
-    rows = pl.concat([EMPTY, *(frame.select(START, END) for frame in frames)])
+    rows = pl.concat([frame.select(START, END) for frame in frames if frame.height] or [EMPTY])
     if not rows.select((END > START).fill_null(False).all()).item():
         rows = rows.filter(END > START)
     if rows.is_empty():
@@ -24,7 +24,7 @@ def union(*frames: pl.DataFrame) -> pl.DataFrame:
 
 
 def length(intervals: pl.DataFrame) -> int:
-    return int(intervals.select(LENGTH.sum()).item())
+    return int(intervals.lazy().select(LENGTH.sum()).collect().item())
 
 
 def hull(*frames: pl.DataFrame) -> tuple[int, int] | None:
@@ -38,6 +38,9 @@ def covered(a_set: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
     """For each window, how much of it lies in the set: a difference of two prefix sums."""
     if a_set.is_empty():
         return pl.zeros(windows.height, pl.Int64, eager=True)
+    if windows.height == 1:  # a whole capture as one window needs no prefix sums
+        start, end = windows.select(START, END).row(0)
+        return a_set.lazy().select((END.clip(start, end) - START.clip(start, end)).sum()).collect().to_series()
     total = a_set.select(LENGTH.cum_sum()).to_series()
 
     def before(times: pl.Series) -> pl.Series:

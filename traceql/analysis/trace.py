@@ -53,7 +53,8 @@ class Analysis:
 
     @cached_property
     def processes(self) -> list[Process]:
-        pids = sorted({pid for name in EVENT_FRAMES for pid in self.frames[name]["pid"].unique().drop_nulls()})
+        distinct = (self.frames[name].lazy().select(pl.col("pid").unique()).collect() for name in EVENT_FRAMES)
+        pids = sorted({pid for frame in distinct for pid in frame["pid"].drop_nulls()})
         if len(pids) <= 1:
             by_pid = {pids[0] if pids else None: self.frames}
         else:

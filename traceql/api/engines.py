@@ -120,4 +120,4 @@ def _run_locally(tasks: list[bytes], count: int) -> Iterator[bytes | None]:
 
     threads = {"POLARS_MAX_THREADS": str(max(1, available_cores() // count))}
     with Pool(run_task, count, on_death=_report_death, env=threads) as pool:
-        yield from (answer for _, answer in pool.map(tasks, ahead=8 * count))
+        yield from pool.map(tasks, ahead=8 * count)

@@ -40,6 +40,7 @@ def _options(
 
 
 def main() -> None:
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "muzzy_decay_ms:0")  # Polars' allocator then returns freed memory sooner
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -38,7 +38,14 @@ class Source:
             if start.startswith((_GZIP, _ZSTD, _ZSTD_SKIPPABLE)):
                 self.compressed = True
                 blocks = self._bounded(self._gunzip(blocks) if start.startswith(_GZIP) else self._unzstd(blocks))
-        self.head, self.blocks = _peek(_as_utf8(blocks), BLOCK_BYTES)
+        start, blocks = _peek(blocks, 4)
+        encoding, mark = _wide_encoding(start), len(start) - len(start.removeprefix(codecs.BOM_UTF8))
+        if encoding:
+            blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
+        self.head, self.blocks = _peek(chain([next(blocks, b"")[mark:]], blocks), BLOCK_BYTES)
+        # Where the content starts in the file, if it is the file's own bytes and others can open them by name.
+        is_plain = self.size and not self.compressed and not encoding and Path(path).resolve().is_file()
+        self.file_offset = mark if is_plain else None
 
     @contextmanager
     def as_file(self, suffix: str) -> Iterator[Path]:
@@ -140,15 +147,6 @@ def _peek(blocks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     while len(start) < size and (block := next(blocks, None)) is not None:
         start += block
     return bytes(start[:size]), chain([bytes(start)], blocks)
-
-
-def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    start, blocks = _peek(blocks, 4)
-    if encoding := _wide_encoding(start):
-        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
-    else:
-        yield next(blocks).removeprefix(codecs.BOM_UTF8)
-        yield from blocks
 
 
 def _wide_encoding(start: bytes) -> str | None:

@@ -1,6 +1,5 @@
 """Events to tab-separated lines. This runs in worker processes too, so it does without Polars."""
 
-import json
 import re
 import zlib
 from functools import lru_cache
@@ -75,6 +74,7 @@ class Event(Struct, gc=False):
     args: Args | None = None
 
 
+_is_annotation = re.compile(ANNOTATION).search
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 
 
@@ -115,16 +115,17 @@ def _line_start(
     frame = _FRAME_BY_CATEGORY.get(category, "api_calls" if category.endswith(("runtime", "_driver")) else "other")
     if pid == "CUDA functions":
         frame = "kernels"
-    elif frame == "operator" and re.search(ANNOTATION, name):
+    elif frame == "operator" and _is_annotation(name):
         frame = "ranges"
     return frame, b"\t".join((frame.encode(), phase.encode(), _escaped(name), _track(pid), _track(tid)))
 
 
 def _escaped(text: Any) -> bytes:
     """JSON's escapes keep tabs and line breaks out of a line."""
-    return b"" if text is None else json.dumps(str(text), ensure_ascii=False)[1:-1].encode(errors="replace")
+    return b"" if text is None else msgspec.json.encode(str(text).encode(errors="replace").decode())[1:-1]
 
 
+@lru_cache(maxsize=4096)
 def _track(label: int | str | None) -> bytes:
     """A pid or tid as a number. Labels without one get a stable negative number."""
     if label is None:
@@ -156,6 +157,12 @@ def _triple(value: Any) -> bytes:
 
 def _gpu_fields(event: Event) -> bytes:
     args = event.args or _NO_ARGS
+    if args.collective is None and args.size is None and args.host_pid is None:
+        try:  # the usual kernel, in one step
+            numbers = (args.correlation, args.device, args.stream, *args.grid, *args.block)
+            return b"%d\t%d\t\t\t\t%d\t\t%d\t%d\t%d\t%d\t%d\t%d" % numbers
+        except (TypeError, ValueError, OverflowError):
+            pass
     size, collective = args.size, b""
     if args.collective is not None:
         elements = max(as_integer(args.elements_in) or 0, as_integer(args.elements_out) or 0)

@@ -16,7 +16,7 @@ from traceql.readers.timing import without_impossible_times
 from traceql.recording import Recording
 from traceql.schema import FRAMES, GPU_FRAMES, HOST_FRAMES
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = 3 << 20
 _EPOCH_FROM_NS = 10**18  # 2001: an earlier time counts from boot or from the profiler's start
 _OP_KINDS = ("operator", "python", "other")
 _LINE = (

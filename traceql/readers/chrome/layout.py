@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from traceql.errors import TraceError
+from traceql.readers.chrome.chunks import Chunk, content, from_file, from_stream
 from traceql.readers.chrome.events import decode_chunk, to_lines
 from traceql.readers.chrome.salvage import lenient, open_brackets, salvage
 from traceql.readers.limits import MAX_EVENT_BYTES, MAX_METADATA_BYTES
@@ -13,16 +14,14 @@ from traceql.readers.source import Source
 from traceql.wording import plural, size
 
 # Pairs each chunk with its lines, or with None where it is not a run of valid events.
-Decoder = Callable[[Iterator[bytes]], Iterator[tuple[bytes, bytes | None]]]
+Decoder = Callable[[Iterator[Chunk]], Iterator[tuple[Chunk, bytes | None]]]
 
-CHUNK_BYTES = 1 << 20
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BOUNDARY = re.compile(rb"\}\s*,(?=\s*\{)")
 _NOT_A_TRACE = "It is JSON but not a trace (no traceEvents); pass the file that export_chrome_trace() wrote."
 
 
-def decode_here(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bytes | None]]:
-    return ((chunk, decode_chunk(chunk)) for chunk in chunks)
+def decode_here(chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, bytes | None]]:
+    return ((chunk, decode_chunk(content(chunk))) for chunk in chunks)
 
 
 class Document:
@@ -34,14 +33,19 @@ class Document:
         self._cut_off = False
         self._trailer = ""
         self._bare = source.head.lstrip().startswith(b"[")
-        self._header, self._body = self._open_array()
+        self._header, self._chunks = self._open_array()
 
-    def _open_array(self) -> tuple[str, Iterator[bytes]]:
+    def _chunks_after(self, start: bytes | bytearray, offset: int) -> Iterator[Chunk]:
+        if self.source.file_offset is not None:
+            return from_file(self.source, self.source.file_offset + offset)
+        return from_stream(chain([bytes(start[offset:])], self.source.blocks))
+
+    def _open_array(self) -> tuple[str, Iterator[Chunk]]:
         blocks = self.source.blocks
         if self._bare:
             if not re.search(rb'"ph"\s*:|\A\s*\[\s*\]\s*\Z', self.source.head):
                 raise TraceError(_NOT_A_TRACE)
-            return "", chain([next(blocks).lstrip()[1:]], blocks)
+            return "", self._chunks_after(next(blocks), self.source.head.index(b"[") + 1)
         start = bytearray()
         for block in blocks:
             searched = max(0, len(start) - 256)
@@ -49,39 +53,25 @@ class Document:
             for key in _EVENTS_KEY.finditer(start, searched):
                 header = start[: key.start()].decode(errors="replace")
                 if open_brackets(header) <= 1 or not _is_nested(header):
-                    return header, chain([bytes(start[key.end() :])], blocks)
+                    return header, self._chunks_after(start, key.end())
             if len(start) > MAX_METADATA_BYTES:
                 break
         if len(start) <= MAX_METADATA_BYTES and not start.rstrip().endswith(b"}"):
             raise TraceError("It is JSON that is cut off before any trace event; copy or record it again.")
         raise TraceError(_NOT_A_TRACE)
 
-    def _chunks(self) -> Iterator[bytes]:
-        """Cut at what looks like the end of an event. A wrong guess only sends two chunks to `salvage`."""
-        pending = bytearray()
-        for block in self._body:
-            searched = max(0, len(pending) - 4096)
-            pending += block
-            while boundary := _BOUNDARY.search(pending, max(CHUNK_BYTES, searched)):
-                yield bytes(memoryview(pending)[: boundary.end()])
-                pending, searched = pending[boundary.end() :], 0
-            if len(pending) > MAX_EVENT_BYTES:
-                yield bytes(pending)
-                pending = bytearray()
-        yield bytes(pending)
-
     def lines(self, decode: Decoder = decode_here) -> Iterator[bytes]:
-        unfinished, decoded = "", decode(self._chunks())
+        unfinished, decoded = "", decode(self._chunks)
         for chunk, lines in chain(decoded, [(None, None)]):
             if lines is not None and not unfinished:
                 yield lines
                 continue
-            saved = salvage(unfinished + (chunk or b"").decode(errors="replace"), final=chunk is None)
+            saved = salvage(unfinished + content(chunk or b"").decode(errors="replace"), final=chunk is None)
             self.lost_events += saved.lost_events
             self.lost_bytes += saved.lost_bytes
             yield to_lines(saved.events)
             if saved.array_ended:
-                self._read_trailer(saved.rest, (chunk for chunk, _ in decoded))
+                self._read_trailer(saved.rest, (content(chunk) for chunk, _ in decoded))
                 return
             unfinished = saved.rest
             if len(unfinished) > MAX_EVENT_BYTES:

@@ -1,17 +1,18 @@
 """Decode a large file's chunks on several cores."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from traceql.cores import available_cores
-from traceql.readers.chrome.events import decode_chunk
+from traceql.readers.chrome.chunks import Chunk, decode_message, to_message
 from traceql.readers.chrome.layout import Decoder, decode_here
 from traceql.readers.source import Source, expanded_size
 from traceql.subprocesses import Pool
 
 PARALLEL_FROM_BYTES = 48 << 20
 _MOST_WORKERS = 8  # more would wait for the one process that cuts the chunks
-_CHUNKS_AHEAD = 48
+_EXTENTS_AHEAD, _BYTES_AHEAD = 64, 16  # chunks under way; only those of a stream take memory while they wait
 
 
 @contextmanager
@@ -20,5 +21,17 @@ def decoder_for(source: Source) -> Iterator[Decoder]:
     if expanded_size(source.path) < PARALLEL_FROM_BYTES or count < 2:
         yield decode_here
         return
-    with Pool(decode_chunk, count, on_death=decode_chunk) as pool:
-        yield lambda chunks: pool.map(chunks, _CHUNKS_AHEAD)
+    with Pool(decode_message, count, on_death=decode_message) as pool:
+
+        def decode(chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, bytes | None]]:
+            sent: deque[Chunk] = deque()
+
+            def messages() -> Iterator[bytes]:
+                for chunk in chunks:
+                    sent.append(chunk)
+                    yield to_message(chunk)
+
+            ahead = _BYTES_AHEAD if source.file_offset is None else _EXTENTS_AHEAD
+            return ((sent.popleft(), lines) for lines in pool.map(messages(), ahead))
+
+        yield decode

@@ -96,7 +96,25 @@ def _read_tables(export: Export, source: Source, launch_shapes: bool) -> dict[st
             source.progress(done / len(scans))
     finally:
         pool.shutdown(cancel_futures=True)
-    return {frame: pl.concat(pieces, how="diagonal_relaxed") for frame, pieces in parts.items()}
+    return {frame: _joined(parts.pop(frame)) for frame in list(parts)}
+
+
+def _joined(batches: list[pl.DataFrame]) -> pl.DataFrame:
+    """One chunk a column, made a column at a time. Polars would copy misaligned chunks in every later operation."""
+    columns = pl.concat(batches, how="diagonal_relaxed").get_columns()
+    batches.clear()
+    whole, constants = [], []
+    while columns:
+        column = columns.pop()
+        if (
+            column.name in ("pid", "tid", "device", "stream")
+            and not column.has_nulls()
+            and column.min() == column.max()
+        ):
+            constants.append(pl.lit(column.min(), column.dtype).alias(column.name))  # kept as a single value
+        else:
+            whole.append(column.rechunk())
+    return pl.DataFrame(whole).with_columns(constants)
 
 
 def _narrowed(rows: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
@@ -110,7 +128,8 @@ def _narrowed(rows: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
     rows = rows.drop("thread", "process", strict=False).with_columns(pl.col(small).cast(pl.Int32, strict=False))
     if "correlation" in rows:
         rows = rows.with_columns(pl.col("correlation").cast(pl.UInt32, strict=False))
-    return rows
+    # Copy what is left: any column still in ADBC's memory would keep the whole wide batch alive.
+    return rows.with_columns(pl.col(pl.Int64) + 1 - 1, pl.col(pl.String).str.slice(0) + "")
 
 
 def _copies(rows: pl.DataFrame, _: Strings) -> pl.DataFrame:

@@ -31,4 +31,4 @@ class Strings:
         default = pl.lit(unknown, pl.String).cast(pl.Categorical)
         known = self._table["id"].cast(ids.dtype)
         lookup = pl.col(ids.name).replace_strict(known, values.cast(pl.Categorical), default=default)
-        return pl.concat([chunk.to_frame().select(lookup).to_series() for chunk in ids.get_chunks()])
+        return ids.to_frame().lazy().select(lookup).collect().to_series().rechunk()

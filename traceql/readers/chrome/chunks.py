@@ -1,0 +1,73 @@
+"""Cut a stream of events at what looks like the end of one. A wrong guess only sends two chunks to `salvage`."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from traceql.readers.chrome.events import decode_chunk
+from traceql.readers.limits import MAX_EVENT_BYTES
+from traceql.readers.source import Source
+
+CHUNK_BYTES = 1 << 20
+_BOUNDARY = re.compile(rb"\}\s*,(?=\s*\{)")
+
+
+class Extent(NamedTuple):
+    """A chunk of a plain file, which a worker reads for itself."""
+
+    path: bytes
+    start: int
+    end: int
+
+    def read(self) -> bytes:
+        with Path(os.fsdecode(self.path)).open("rb", buffering=0) as file:
+            file.seek(self.start)
+            return file.read(self.end - self.start)
+
+
+Chunk = bytes | Extent
+
+
+def content(chunk: Chunk) -> bytes:
+    return chunk.read() if isinstance(chunk, Extent) else chunk
+
+
+def to_message(chunk: Chunk) -> bytes:
+    return b"@%d %d %b" % (chunk.start, chunk.end, chunk.path) if isinstance(chunk, Extent) else b" " + chunk
+
+
+def decode_message(message: bytes) -> bytes | None:
+    """What a worker runs."""
+    if message.startswith(b"@"):
+        start, end, path = message[1:].split(b" ", 2)
+        message = Extent(path, int(start), int(end)).read()
+    return decode_chunk(message)
+
+
+def from_stream(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    pending = bytearray()
+    for block in blocks:
+        searched = max(0, len(pending) - 4096)
+        pending += block
+        while boundary := _BOUNDARY.search(pending, max(CHUNK_BYTES, searched)):
+            yield bytes(memoryview(pending)[: boundary.end()])
+            pending, searched = pending[boundary.end() :], 0
+        if len(pending) > MAX_EVENT_BYTES:
+            yield bytes(pending)
+            pending = bytearray()
+    yield bytes(pending)
+
+
+def from_file(source: Source, start: int) -> Iterator[Extent]:
+    """Reads only a little around each cut."""
+    path, size = os.fsencode(Path(source.path).resolve()), source.size or 0
+    while start < size:
+        probe, boundary, reach = start + CHUNK_BYTES, None, 1 << 12
+        while not boundary and probe + reach // 8 < size and reach <= MAX_EVENT_BYTES * 2:
+            boundary, reach = _BOUNDARY.search(Extent(path, probe, probe + reach).read()), reach * 8
+        end = min(size, probe + (boundary.end() if boundary else MAX_EVENT_BYTES))
+        yield Extent(path, start, end)
+        source.progress(end / size)
+        start = end
