@@ -144,9 +144,8 @@ def agreement() -> None:
         with tempfile.TemporaryDirectory(dir=WORK) as copies:
             shutil.copy(path, copies)
             peer = subprocess.run([hta_python(), "-c", HTA, copies], capture_output=True, text=True)
-        theirs = (
-            "fails" if peer.returncode else f"{json.loads(peer.stdout.splitlines()[-1])[0]['compute_time(us)']:,.0f}"
-        )
+        answer = None if peer.returncode else json.loads(peer.stdout.splitlines()[-1])[0]
+        theirs = f"{answer['compute_time(us)']:,.0f}" if answer else "fails"
         steps = traceql.inspect(trace).traces[0].steps
         numbered = steps.count > 1 and steps.marker == "ProfilerStep#N"
         kept = f"step < {steps.count - 1}" if numbered else "true"  # HTA drops the last step

@@ -27,7 +27,8 @@ class Finding(Struct, kw_only=True):
 
 
 def by_importance(finding: Finding) -> tuple[int, int]:
-    return SEVERITIES.index(finding.severity), -finding.at_stake_ns
+    """Damage to the file goes first of all, since it may be behind every other finding."""
+    return -1 if finding.cause == "damaged-file" else SEVERITIES.index(finding.severity), -finding.at_stake_ns
 
 
 class StepSummary(Struct, kw_only=True):

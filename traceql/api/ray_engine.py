@@ -15,6 +15,7 @@ from traceql.wording import shorten
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is Ray's switch for any system
+_TOKEN = os.urandom(32).hex()  # one for the process, since Ray remembers the first that it sees
 _IN_FLIGHT = 4096
 
 
@@ -81,7 +82,7 @@ def _start_local(ray: Any, workers: int, home: Path) -> None:
     # Even with usage reporting off, Ray asks the cloud metadata addresses who hosts it unless this file is in HOME.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     unmoved = {"TRACEQL_CACHE_DIR": str(cache_directory()), "PYTHONUSERBASE": site.getuserbase()}
-    with _environment({"HOME": str(home), **unmoved}):
+    with _environment({"HOME": str(home), "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN), **unmoved}):
         ray.init(
             address="local",
             num_cpus=workers,

@@ -57,6 +57,8 @@ def reader_for(source: Source) -> Reader:
         if head.startswith(b"\n"):  # field 1, length-delimited: the first TracePacket
             raise TraceError(_PERFETTO)
         raise TraceError("It is binary data of no known kind; pass a torch.profiler trace or an nsys export.")
+    if re.search(rb'"traceEvents"\s*:\s*\[', head):
+        raise TraceError("It is a trace with other text before it; remove everything before its first brace.")
     return "log"
 
 

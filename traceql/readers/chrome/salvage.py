@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from typing import Any
@@ -18,6 +19,7 @@ _AFTER_EVENTS = r'\]\s*(?:,\s*"[\w .-]+"\s*:|\}?\s*\Z)'
 _SEPARATOR = re.compile(r"[\s,]*")
 _ARRAY_END = re.compile(r'\]\s*(?:,\s*(?:"|\Z)|\}|\Z)')
 _EVENT_END = re.compile(rf"\}}(?=\s*+(?:,?\s*+\{{\s*{_KEY}|,?\s*{_AFTER_EVENTS}|,?\s*\Z))")
+_MAY_FOLLOW = re.compile(r'[\s,]*(?:\{\s*["}]|\]|\Z)')
 _EVENT_START = re.compile(rf"\{{\s*{_KEY}")
 _NAME = re.compile(rf'"name"\s*:\s*"(.*?)"(?=\s*(?:,\s*{_KEY}|\}}\Z))', re.DOTALL)
 _ARGS = re.compile(rf'"args"\s*:\s*\{{(.*)\}}(?=\s*(?:,\s*{_KEY}|\}}\Z))', re.DOTALL)
@@ -25,6 +27,10 @@ _SIMPLE_ARG = re.compile(r'"[\w ]+"\s*:\s*(?:-?\d+|"[^"\\]*"|\[[\d\s,]*\])(?=\s*
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _NOT_A_NUMBER = re.compile(r'("(?:ts|dur)"\s*:\s*)-?(?:nan|inf)\b', re.IGNORECASE)
 
+_TRAILING_COMMA = re.compile(r",\s*\}\Z")
+
+_LOOKAHEAD = 4096
+_LONGEST_TOKEN = 10  # -Infinity, cut in two
 _strict = msgspec.json.Decoder(Event).decode
 lenient = json.JSONDecoder(strict=False, parse_float=str, parse_constant=str)
 
@@ -45,26 +51,27 @@ def salvage(text: str, *, final: bool) -> Salvaged:
     while (position := _skip_separators(text, position)) < len(text):
         if _ARRAY_END.match(text, position):
             result.rest, result.array_ended = text[position + 1 :], True
-            break
-        first_end = _EVENT_END.search(text, position)
-        if first_end is None and not final:
-            result.rest = text[position:]
-            break
-        if found := _event_at(text, position, first_end.end() if first_end else len(text)):
+            return result
+        end = _EVENT_END.search(text, position)
+        likely_end = end.end() if end else len(text)
+        try:
+            found = _valid_event(text, position, likely_end)
+        except EOFError:
+            found = None
+            if not final:
+                break
+        if not found and not final and len(text) - likely_end < _LOOKAHEAD:
+            break  # a repair must see what follows
+        if found := found or _repaired_event(text, position, likely_end):
             event, position = found
             result.events.append(event)
-            continue
-        following = _EVENT_START.search(text, position + 1)
-        if not final and len(list(islice(_EVENT_END.finditer(text, position), 4))) < 4:
-            result.rest = text[position:]  # it may only be unfinished
+        elif (resume := _resume_at(text, position, likely_end)) < len(text):
+            result.lost_events += 1
+            result.lost_bytes += resume - position
+            position = resume
+        else:
             break
-        resume = _resume_at(text, position, first_end, following)
-        if resume == len(text):
-            result.rest = text[position:]
-            break
-        result.lost_events += 1
-        result.lost_bytes += resume - position
-        position = resume
+    result.rest = text[position:]
     return result
 
 
@@ -73,48 +80,58 @@ def _skip_separators(text: str, position: int) -> int:
     return separators.end() if separators else position
 
 
-def _resume_at(text: str, position: int, end: re.Match[str] | None, following: re.Match[str] | None) -> int:
+def _resume_at(text: str, position: int, likely_end: int) -> int:
     """After a broken event: the next one's start, so that damage to the closing brace does not cost its neighbour."""
-    limit = end.end() if end else len(text)
-    while following and following.start() < limit:
-        if not text[position : following.start()].rstrip().endswith(":"):  # else it opens `args`
+    for following in _EVENT_START.finditer(text, position + 1, likely_end):
+        if not text[position : following.start()][-16:].rstrip().endswith(":"):  # else it opens `args`
             return following.start()
-        following = _EVENT_START.search(text, following.end())
-    return limit
+    return likely_end
 
 
-def _event_at(text: str, start: int, likely_end: int) -> tuple[Event, int] | None:
+def _valid_event(text: str, start: int, likely_end: int) -> tuple[Event, int] | None:
+    """The event as it stands, and its end. Raises EOFError if it is sound as far as the text goes."""
     if text[start] != "{":
         return None
-    try:
+    with suppress(ValueError, msgspec.DecodeError, RecursionError):
         return _strict(text[start:likely_end]), likely_end
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        if nesting(text[start:likely_end]) > MAX_NESTING:
-            raise TraceError(
-                f"It nests more than {MAX_NESTING} levels deep, which no real trace does; record it again."
-            ) from None
-    ends = [likely_end, *(match.end() for match in islice(_EVENT_END.finditer(text, likely_end), 3))]
-    for attempt, end in _attempts(text, start, ends):
+    if nesting(text[start:likely_end]) > MAX_NESTING:
+        raise TraceError(f"It nests more than {MAX_NESTING} levels deep, which no real trace does; record it again.")
+    for stop in (likely_end + _LOOKAHEAD, len(text)):  # the short slice keeps a file full of faults fast
+        piece = text[start:stop]
         try:
-            fields, length = lenient.raw_decode(attempt)
+            fields, length = lenient.raw_decode(piece)
+        except json.JSONDecodeError as error:
+            if not error.msg.startswith("Unterminated") and error.pos < len(piece) - _LONGEST_TOKEN:
+                return None
         except (ValueError, RecursionError):
-            continue
-        if end is None or length == len(attempt):
-            return _from_fields(fields), end or start + length
+            return None
+        else:
+            # An unescaped `"}` in a name ends the event early, and validly; what follows gives it away.
+            ends_early = "ts" not in fields and not _MAY_FOLLOW.match(text, start + length)
+            return None if ends_early else (_from_fields(fields), start + length)
+    raise EOFError
+
+
+def _repaired_event(text: str, start: int, likely_end: int) -> tuple[Event, int] | None:
+    """The least altered reading that is valid, and its end."""
+    later_ends = islice(_EVENT_END.finditer(text, likely_end), 3)
+    for end in (likely_end, *(match.end() for match in later_ends)) if text[start] == "{" else ():
+        event = _TRAILING_COMMA.sub("}", _NOT_A_NUMBER.sub(r"\1null", text[start:end]))
+        if event.count('"ph"') > 1 and event.count('"ts"') > 1:
+            break  # it would swallow a neighbour
+        for attempt in (
+            event,
+            _with_escaped_name(event),
+            _with_plain_args(event),
+            _with_escaped_name(_with_plain_args(event)),
+        ):
+            with suppress(ValueError, RecursionError):
+                return _from_fields(lenient.decode(attempt)), end
     return None
 
 
-def _attempts(text: str, start: int, ends: list[int]) -> Iterator[tuple[str, int | None]]:
-    """Readings of the event, the least altered first, each with where it ends (None: wherever the parser stops)."""
-    yield text[start : ends[0]], ends[0]
-    for end in ends:
-        event = _NOT_A_NUMBER.sub(r"\1null", text[start:end])
-        if event.count('"ph"') > 1 and event.count('"ts"') > 1:
-            break  # it would swallow a neighbour
-        for repaired in (event, _with_plain_args(event)):
-            yield repaired, end
-            yield _NAME.sub(lambda name: '"name":' + json.dumps(name[1]), repaired, count=1), end
-    yield text[start:], None  # valid after all, with text or objects inside that look like events
+def _with_escaped_name(event: str) -> str:
+    return _NAME.sub(lambda name: '"name":' + json.dumps(name[1]), event, count=1)
 
 
 def _with_plain_args(event: str) -> str:

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +53,18 @@ class Export:
         if last is None or last > ROWS_PER_READ * _MOST_READS:
             return [lambda: self._frame(self._salvage(name, query), query)]
 
-        def scan(first: int) -> Callable[[], pl.DataFrame]:
-            part = query.where(ROWID.between(first, first + ROWS_PER_READ - 1))
-            return lambda: self.read(name, part)
+        firsts = range(0, last + 1, ROWS_PER_READ)
+        return [partial(self.read, name, query, first, first + ROWS_PER_READ - 1) for first in firsts]
 
-        return [scan(first) for first in range(0, last + 1, ROWS_PER_READ)]
-
-    def read(self, name: str, query: Query) -> pl.DataFrame:
+    def read(self, name: str, query: Query, first: int | None = None, last: int | None = None) -> pl.DataFrame:
+        """All rows, or those with ids from `first` to `last`."""
+        query = query if last is None else query.where(ROWID <= last)
         with suppress(adbc.Error, pl.exceptions.PolarsError):
-            frame = self._through_adbc(query)
+            frame = self._through_adbc(query if first is None else query.where(ROWID >= first))
             for text in frame.select(pl.col(pl.String)):
                 text.cast(pl.Binary).cast(pl.String)  # ADBC passes invalid UTF-8 on unchecked
             return frame.cast(_types(query))
-        return self._frame(self._salvage(name, query), query)
+        return self._frame(self._salvage(name, query, first or 0), query)
 
     def _through_adbc(self, query: Query) -> pl.DataFrame:
         with (
@@ -87,10 +87,10 @@ class Export:
         except _BROKEN:
             return None
 
-    def _salvage(self, name: str, query: Query) -> list[tuple[Any, ...]]:
+    def _salvage(self, name: str, query: Query, resume: int = 0) -> list[tuple[Any, ...]]:
         """Row by row, stepping over damaged pages in growing strides."""
         rows: list[tuple[Any, ...]] = []
-        resume, stride = 0, 1
+        stride = 1
         with closing(connect(self._path)) as connection:
             while stride < 1 << 32:
                 try:
