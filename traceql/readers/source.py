@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import select
 import shutil
 import stat
 import sys
@@ -63,7 +64,7 @@ class Source:
             shutil.rmtree(directory, ignore_errors=True)
 
     def _raw(self, file: BinaryIO) -> Iterator[bytes]:
-        while block := file.read(BLOCK_BYTES):
+        while block := file.read(BLOCK_BYTES) if self.size is not None else _from_pipe(file):
             self._bytes_read += len(block)
             if self.size and self._bytes_read > 2 * BLOCK_BYTES:
                 self.progress(self._bytes_read / self.size)
@@ -131,6 +132,13 @@ def expanded_size(path: str) -> int:
             return Path(path).stat().st_size * (_TYPICAL_COMPRESSION if file.read(4).startswith((_GZIP, _ZSTD)) else 1)
     except OSError:
         return 0
+
+
+def _from_pipe(file: BinaryIO) -> bytes:
+    """Polars' signal handler restarts a blocked read, which Ctrl-C could then not stop. It does stop `select`."""
+    while os.name == "posix" and not select.select([file], [], [], 0.2)[0]:
+        pass
+    return os.read(file.fileno(), BLOCK_BYTES)
 
 
 def _regular_size(file: BinaryIO) -> int | None:

@@ -13,6 +13,7 @@ RECORDS_LOST = (
     r"|CUPTI (events |records )?dropped:? [1-9]|dropped [1-9]\d* (CUPTI |GPU |CUDA )?(activity )?records"
     r"|[1-9]\d* (CUPTI|GPU|CUDA|activity) (records|events) (were )?(dropped|lost)"
 )
+UNFINISHED_RECORDS = r"incomplete CUPTI events dropped: (\d{1,18})"
 NO_GPU = r"torch\.cuda is not available|(?i:no CUDA[- ]capable)"
 
 

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -15,9 +15,9 @@ from traceql.readers.chrome.events import Args, Event
 from traceql.readers.limits import MAX_NESTING
 
 _KEY = r'"(?:ph|cat|name|pid|tid|ts|dur|args|id|bp|s|cname|tts)"\s*:'
-_AFTER_EVENTS = r'\]\s*(?:,\s*"[\w .-]+"\s*:|\}?\s*\Z)'
+_AFTER_EVENTS = r'\]\s*(?:,\s*"[\w .-]+"\s*:|,?\s*\}?\s*\Z)'
 _SEPARATOR = re.compile(r"[\s,]*")
-_ARRAY_END = re.compile(r'\]\s*(?:,\s*(?:"|\Z)|\}|\Z)')
+_ARRAY_END = re.compile(r'\]\s*(?:,\s*(?:["}]|\Z)|\}|\Z)')
 _EVENT_END = re.compile(rf"\}}(?=\s*+(?:,?\s*+\{{\s*{_KEY}|,?\s*{_AFTER_EVENTS}|,?\s*\Z))")
 _MAY_FOLLOW = re.compile(r'[\s,]*(?:\{\s*["}]|\]|\Z)')
 _EVENT_START = re.compile(rf"\{{\s*{_KEY}")
@@ -47,13 +47,14 @@ class Salvaged:
 
 
 def salvage(text: str, *, final: bool) -> Salvaged:
-    result, position = Salvaged(), 0
+    result, position, likely_end = Salvaged(), 0, 0
     while (position := _skip_separators(text, position)) < len(text):
         if _ARRAY_END.match(text, position):
             result.rest, result.array_ended = text[position + 1 :], True
             return result
-        end = _EVENT_END.search(text, position)
-        likely_end = end.end() if end else len(text)
+        if likely_end <= position:
+            end = _EVENT_END.search(text, position)
+            likely_end = end.end() if end else len(text)
         try:
             found = _valid_event(text, position, likely_end)
         except EOFError:
@@ -92,19 +93,22 @@ def _valid_event(text: str, start: int, likely_end: int) -> tuple[Event, int] | 
     """The event as it stands, and its end. Raises EOFError if it is sound as far as the text goes."""
     if text[start] != "{":
         return None
-    with suppress(ValueError, msgspec.DecodeError, RecursionError):
-        return _strict(text[start:likely_end]), likely_end
-    if nesting(text[start:likely_end]) > MAX_NESTING:
-        raise TraceError(f"It nests more than {MAX_NESTING} levels deep, which no real trace does; record it again.")
-    for stop in (likely_end + _LOOKAHEAD, len(text)):  # the short slice keeps a file full of faults fast
+    if likely_end - start < _LOOKAHEAD:
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            return _strict(text[start:likely_end]), likely_end
+    for stop in (start + _LOOKAHEAD, likely_end + _LOOKAHEAD, len(text)):  # short slices keep it fast
         piece = text[start:stop]
         try:
             fields, length = lenient.raw_decode(piece)
         except json.JSONDecodeError as error:
             if not error.msg.startswith("Unterminated") and error.pos < len(piece) - _LONGEST_TOKEN:
                 return None
-        except (ValueError, RecursionError):
+        except ValueError:
             return None
+        except RecursionError:
+            raise TraceError(
+                f"It nests more than {MAX_NESTING} levels deep, which no real trace does; record it again."
+            ) from None
         else:
             # An unescaped `"}` in a name ends the event early, and validly; what follows gives it away.
             ends_early = "ts" not in fields and not _MAY_FOLLOW.match(text, start + length)
@@ -131,12 +135,17 @@ def _repaired_event(text: str, start: int, likely_end: int) -> tuple[Event, int]
 
 
 def _with_escaped_name(event: str) -> str:
-    return _NAME.sub(lambda name: '"name":' + json.dumps(name[1]), event, count=1)
+    return _rewritten(event, "name", _NAME, json.dumps)
 
 
 def _with_plain_args(event: str) -> str:
     """Keep only the well-formed numbers and words among the arguments."""
-    return _ARGS.sub(lambda args: '"args":{' + ",".join(_SIMPLE_ARG.findall(args[1])) + "}", event, count=1)
+    return _rewritten(event, "args", _ARGS, lambda args: "{" + ",".join(_SIMPLE_ARG.findall(args)) + "}")
+
+
+def _rewritten(event: str, key: str, field: re.Pattern[str], mend: Callable[[str], str]) -> str:
+    match = field.match(event, max(event.find(f'"{key}"'), 0))  # a search could take quadratic time
+    return f'{event[: match.start()]}"{key}":{mend(match[1])}{event[match.end() :]}' if match else event
 
 
 def _from_fields(fields: dict[str, Any]) -> Event:
@@ -155,20 +164,6 @@ def _from_fields(fields: dict[str, Any]) -> Event:
 _ARG_FIELDS = msgspec.structs.fields(Args)
 
 
-def _depths(text: str) -> Iterator[int]:
-    brackets = re.finditer(r"[\[\]{}]", _STRING.sub("", text))
-    return accumulate(1 if bracket[0] in "[{" else -1 for bracket in brackets)
-
-
-def nesting(text: str) -> int:
-    """The deepest level, or the first one past the limit."""
-    deepest = 0
-    for depth in _depths(text) if len(text) > MAX_NESTING else ():
-        deepest = max(deepest, depth)
-        if deepest > MAX_NESTING:
-            break
-    return deepest
-
-
 def open_brackets(text: str) -> int:
-    return [0, *_depths(text)][-1]
+    structure = _STRING.sub("", text)
+    return sum(map(structure.count, "[{")) - sum(map(structure.count, "]}"))

@@ -18,7 +18,7 @@ from traceql.readers.nsys.tables import Export, Query, open_export, select
 from traceql.readers.source import Source
 from traceql.readers.timing import without_impossible_times
 from traceql.recording import Recording
-from traceql.schema import LAUNCH_SHAPE
+from traceql.schema import GPU_FRAMES, LAUNCH_SHAPE
 from traceql.wording import listing, size
 
 _TIMES = {"start_ns": "start", "end_ns": "end"}
@@ -61,6 +61,7 @@ def build_recording(source: Source, database: Path, *, launch_shapes: bool) -> R
         strings = Strings(export, frames.values())
         meta = read_metadata(export)
     frames = {name: _FINISH[name](frames.pop(name), strings) for name in list(frames)}
+    frames |= _with_owners(frames)
     if "ranges" in frames:
         frames["ranges"], frames["ops"] = _split_operators(frames["ranges"])
     frames, meta.untimed = without_impossible_times(frames, may_start_early=True)
@@ -69,6 +70,15 @@ def build_recording(source: Source, database: Path, *, launch_shapes: bool) -> R
     if export.broken:
         meta.damage.append(f"rows of {listing(sorted(export.broken), 2)} cannot be read")
     return Recording.of(source.path, meta, frames)
+
+
+def _with_owners(frames: dict[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
+    """GPU rows that name no process, as page migrations may not, belong to the one that called CUDA if it is alone."""
+    unowned = [name for name in GPU_FRAMES if name in frames and frames[name]["pid"].min() == 0]
+    callers = frames["api_calls"]["pid"].unique() if unowned and "api_calls" in frames else pl.Series()
+    return {
+        name: frames[name].with_columns(pl.col("pid").replace(0, callers[0])) for name in unowned if len(callers) == 1
+    }
 
 
 def _query(table: sa.TableClause, frame: str, columns: dict[str, str], launch_shapes: bool) -> Query:
