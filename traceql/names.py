@@ -86,22 +86,32 @@ def _unmangled(symbol: str) -> str:
     return "::".join(parts) or symbol
 
 
+def _identifiers(symbol: str) -> list[str]:
+    """The capitalised length-prefixed identifiers anywhere in a symbol."""
+    lengths = re.finditer(r"(\d{1,3})(?=[A-Z][a-z])", symbol[:4096])
+    return [symbol[length.end() : length.end() + int(length[1])] for length in lengths]
+
+
 def short_name(kernel: str) -> str:
     return qualified_name(kernel).rpartition("::")[2] or kernel
 
 
 _WRAPPER = re.compile(r"elementwise_kernel|^(Kernel2?|kernel|device_kernel|reduce_kernel|multi_tensor_apply_kernel)$")
 _PAYLOAD = re.compile(
-    r"\b(cutlass_\w+|\w+_kernel_(?:cuda|impl)|\w*Functor\w*|\w+Ops?|\w+_kernel|\w*(?:Gemm|Attn)\w*)\b"
+    r"\b(cutlass_(?!cudnn\b)\w+|\w+_kernel_(?:cuda|impl)|\w*Functor\w*|\w+Ops?|\w+_kernel|\w*(?:Gemm|Attn)\w*)\b"
 )
-_PLUMBING = re.compile(r"gpu_kernel|elementwise|^(A|B)?(Unary|Binary)(OpList\w*)?Functor$|^ReduceOp$")
+_PLUMBING = re.compile(
+    r"gpu_kernel|elementwise|^operator$|Calculator|Metadata$|^[AB]?(Unary|Binary)(OpList\w*)?Functor$|^ReduceOp$"
+)
 
 
 def readable_name(kernel: str) -> str:
     """The short name, with what it computes where the function is only a generic wrapper."""
     short = short_name(kernel)
     if _WRAPPER.search(short):
-        for payload in _PAYLOAD.findall(kernel[:4096].partition("<")[2]):
+        is_mangled = kernel.startswith("_Z")  # Kineto leaves the longest names so
+        arguments = " ".join(_identifiers(kernel)) if is_mangled else kernel[:4096].partition("<")[2]
+        for payload in (*_PAYLOAD.findall(arguments), *re.findall(r"::(\w{8,})[<(]", arguments.partition(">(")[0])):
             if not _PLUMBING.search(payload):
                 return str(payload) if payload.startswith("cutlass") else f"{short}<{payload}>"
     return short

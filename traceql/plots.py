@@ -65,9 +65,10 @@ def memory(source: _Source) -> Figure:
     return figures.memory(_analysis(source))
 
 
-def ranks(source: Sources | Inspection) -> Figure:
-    """A job's step times, rank by step, for the first 200 steps."""
-    return figures.ranks((source if isinstance(source, Inspection) else inspect(source))._digests)
+def ranks(source: Sources | Inspection, *, without_communication: bool = False) -> Figure:
+    """A job's first 200 steps, rank by step. Collectives even out step times; without them a straggler stands out."""
+    job = source if isinstance(source, Inspection) else inspect(source)
+    return figures.ranks(job._digests, without_communication=without_communication)
 
 
 def comparison(result: Comparison) -> Figure:

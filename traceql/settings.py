@@ -38,6 +38,7 @@ class Thresholds(_Section, frozen=True):
     offload_cause_share: Annotated[Share, _doc("Share of the offload that a mechanism needs to be its cause")] = 0.1
     round_trip_share: Annotated[Share, _doc("`round-trip`: the lesser direction's bytes over the greater's")] = 0.25
     lost_tail_share: Annotated[Share, _doc("`incomplete-capture`: tail of launches without GPU records")] = 0.1
+    unfinished_share: Annotated[Share, _doc("`incomplete-capture`: unfinished records allowed, over kernels")] = 0.01
     graph_share: Annotated[Share, _doc("`graphs-hide-kernels`: share of GPU time")] = 0.1
     weight_sync_share: Annotated[Share, _doc("`weight-sync`: share of working time")] = 0.1
     data_share: Annotated[Share, _doc("`data-loader`: share of working time")] = 0.15

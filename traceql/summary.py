@@ -10,6 +10,8 @@ Verdict = Literal["faster", "slower", "same", "unsure"]
 
 SCHEMA_VERSION = 1
 PARTS = ("compute", "communication", "weight_sync", "offload", "data", "other")
+COUNTED = ("kernels", "copies", "memsets", "graphs", "api_calls", "ranges", "ops", "memory", "timers")
+DIRECTIONS = ("h2d", "d2h", "d2d", "p2p", "h2h")
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
@@ -133,6 +135,7 @@ class ProcessDetail(Struct):
     """What job analysis needs of a process beyond its summary. Each field has a size limit."""
 
     step_ns: list[int | None]  # null for an idle step
+    own_ns: list[int | None]  # the same without communication, which evens out the ranks
     steady_ns: list[int]
     collectives: bytes  # MessagePack of list[CollectiveRun], to stay small in a parent that holds every rank
     collective_span_ns: int

@@ -74,8 +74,9 @@ class Activity:
 
         def look_up(wanted: pl.Series) -> pl.Series:
             # Records come roughly in launch order, so each batch needs only a stretch of the calls.
-            first = known.search_sorted(wanted.min() or 0, "left")
-            count = max(known.search_sorted(wanted.max() or 0, "right") - first, 0)
+            low, high = wanted.to_frame().select(low=pl.all().min(), high=pl.all().max()).fill_null(0).row(0)
+            first = known.search_sorted(int(low), "left")
+            count = known.search_sorted(int(high), "right") - first
             near = known.slice(first, count).rechunk()
             index = near.search_sorted(wanted, "left")
             index = index.zip_with(index < count, index.clear(1))
@@ -135,6 +136,10 @@ class Activity:
         """The times of operators that do more than bookkeeping."""
         rows = self.ops.matching("^", unless=host.BOOKKEEPING_OP, columns=["start_ns", "end_ns", "kind"])
         return rows.filter(KIND == "operator").drop("kind")
+
+    @property
+    def has_launched_work(self) -> bool:
+        return self.frames["kernels"].height + self.frames["graphs"].height > 0
 
     def has_ops(self, kind: str) -> bool:
         return bool((self.ops.frame["kind"] == kind).any())

@@ -12,8 +12,9 @@ from traceql.analysis.steps import DURATION, IDLE
 from traceql.analysis.timers import UNKNOWN_IN_LOGS
 from traceql.analysis.trace import Analysis
 from traceql.names import Named, readable_name, search
-from traceql.schema import FRAMES
 from traceql.summary import (
+    COUNTED,
+    DIRECTIONS,
     PARTS,
     CollectiveRun,
     Digest,
@@ -61,7 +62,7 @@ def digest(analysis: Analysis, findings: list[Finding]) -> Digest:
         untimed=meta.untimed,
         kernel_time_ns=intervals.length(frames["kernels"]),
         gpu_busy_ns=sum(map(intervals.length, analysis.busy_by_device.values())),
-        copy_bytes={direction: copied.get(direction, 0) for direction in ("h2d", "d2h", "d2d", "p2p", "h2h")},
+        copy_bytes={direction: copied.get(direction, 0) for direction in DIRECTIONS},
         top_kernels=kernel_totals(frames["kernels"])[:_TOP_KERNELS],
         steps=processes[analysis.processes.index(analysis.main)].steps,
         processes=processes,
@@ -78,7 +79,7 @@ def digest(analysis: Analysis, findings: list[Finding]) -> Digest:
 
 
 def _counts(frames: Mapping[str, pl.DataFrame]) -> dict[str, int]:
-    return {name: frames[name].height for name in FRAMES}
+    return {name: frames[name].height for name in COUNTED}
 
 
 def median_ns(steps: pl.DataFrame) -> int | None:
@@ -112,10 +113,11 @@ def kernel_totals(kernels: pl.DataFrame) -> list[KernelTotal]:
 
 
 def _detail(process: Process) -> ProcessDetail:
-    steady = process.steady["duration_ns"]
+    steady, first = process.steady["duration_ns"], process.steps.head(_KEPT_STEPS)
     runs, span_ns = _collective_runs(process)
     return ProcessDetail(
-        step_ns=process.steps.head(_KEPT_STEPS).select(pl.when(~IDLE).then(DURATION)).to_series().to_list(),
+        step_ns=first.select(pl.when(~IDLE).then(DURATION)).to_series().to_list(),
+        own_ns=first.select(pl.when(~IDLE).then(DURATION - pl.col("communication_ns"))).to_series().to_list(),
         steady_ns=steady.gather_every(len(steady) // _KEPT_STEPS + 1).to_list(),
         collectives=msgspec.msgpack.encode(runs),
         collective_span_ns=span_ns,

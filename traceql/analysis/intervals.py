@@ -83,7 +83,8 @@ def containing(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
 
 def outermost(rows: pl.DataFrame) -> pl.DataFrame:
     """The rows that lie inside no other, sorted."""
-    return _outer_first(rows).filter((END.cum_max().shift(1) < END).fill_null(True))
+    reached = END.cum_max().shift(1)
+    return _outer_first(rows).filter(((END > reached) | (START >= reached)).fill_null(True))
 
 
 def innermost(rows: pl.DataFrame, times: pl.Series) -> pl.DataFrame:

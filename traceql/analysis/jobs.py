@@ -32,7 +32,6 @@ class Waits:
     matched: Counter[Member] = field(default_factory=Counter)
     last: Counter[Member] = field(default_factory=Counter)
     cost_ns: Counter[Member] = field(default_factory=Counter)  # to one waiting peer, on average
-    waited_ns: Counter[Member] = field(default_factory=Counter)
 
 
 @dataclass
@@ -75,8 +74,6 @@ def _tally(waits: Waits, durations: dict[Member, list[int]], *, group_is_known: 
     for times in zip(*durations.values(), strict=False):
         shortest, runner_up = sorted(times)[:2]
         waits.matched.update(members)
-        if group_is_known:
-            waits.waited_ns.update({member: time - shortest for member, time in zip(members, times, strict=True)})
         if shortest < runner_up:
             late = members[times.index(shortest)]
             waits.last[late] += 1

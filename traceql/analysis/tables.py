@@ -135,8 +135,13 @@ def peak_memory(analysis: Analysis) -> pl.DataFrame:
     return widened(rows).sort("pid", "device")
 
 
-def collectives(analysis: Analysis) -> pl.DataFrame:
-    """Collectives by kind and group: bus bandwidth, and `waiting_ns` beyond the fastest run of the same size."""
+def collective_runs(analysis: Analysis) -> pl.DataFrame:
+    rows = analysis.frames["kernels"].drop_nulls("collective")
+    return widened(rows.select("collective", "group", "group_size", "bytes", START, END))
+
+
+def collective_totals(runs: pl.DataFrame) -> pl.DataFrame:
+    """From the runs of one rank or of many. The fastest run of a size, on any rank, waited for no one."""
     ranks, kind = pl.col("group_size"), pl.col("collective")
     # The share of a message that crosses each link, as nccl-tests defines bus bandwidth.
     crossing = (
@@ -146,17 +151,22 @@ def collectives(analysis: Analysis) -> pl.DataFrame:
         .then((ranks - 1) / ranks)
         .otherwise(1.0)
     )
-    rows = analysis.frames["kernels"].filter(kind.is_not_null())
-    fastest = LENGTH.min().over("collective", "group", "bytes")
-    rows = rows.with_columns(waiting=pl.when(pl.col("bytes").is_not_null()).then(LENGTH - fastest))
-    totals = rows.group_by("collective", "group", "group_size").agg(
+    waiting = pl.when(pl.col("bytes").is_not_null()).then(LENGTH - LENGTH.min().over(kind, "group", "bytes"))
+    origin = [column for column in ("rank", "path") if column in runs]
+    groups = runs.with_columns(waiting=waiting).group_by(kind, "group", ranks, *origin)
+    totals = groups.agg(
         _bytes(),
-        count=pl.len(),
+        count=pl.len().cast(pl.Int64),
         total_ns=LENGTH.sum(),
         bus_gb_per_s=_rate(pl.col("bytes") * crossing),
         waiting_ns=pl.when(pl.col("waiting").count() > 0).then(pl.sum("waiting")),
     )
-    return widened(totals).sort(-TOTAL, "collective", "group")
+    return totals.select(pl.exclude(origin), *origin).sort(*origin, -TOTAL, kind, "group")
+
+
+def collectives(analysis: Analysis) -> pl.DataFrame:
+    """Collectives by kind and group: bus bandwidth, and `waiting_ns` beyond any rank's fastest run of that size."""
+    return collective_totals(collective_runs(analysis))
 
 
 TABLES: dict[str, Callable[[Analysis], pl.DataFrame]] = {

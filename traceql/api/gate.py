@@ -11,7 +11,7 @@ from traceql.api.paths import PathLike, find_traces
 from traceql.detectors import require_rule
 from traceql.errors import UsageError
 from traceql.settings import Settings
-from traceql.summary import Digest, Failure, FileError, Finding, Report, TraceSummary
+from traceql.summary import COUNTED, DIRECTIONS, Digest, Failure, FileError, Finding, Report, TraceSummary
 from traceql.wording import duration, path_label, plural, shorten
 
 _NAME_STEPS = "Mark the steps, or name their range with --step."
@@ -51,7 +51,12 @@ def _glance(paths: list[str]) -> Iterator[tuple[str, Digest]]:
     for path in paths:
         if found := format_if_has_kernel(path):
             summary = TraceSummary(
-                path=path_label(path), format=found, quick=True, complete=False, counts={"kernels": 1}
+                path=path_label(path),
+                format=found,
+                quick=True,
+                complete=False,
+                counts=dict.fromkeys(COUNTED, 0) | {"kernels": 1},
+                copy_bytes=dict.fromkeys(DIRECTIONS, 0),
             )
             yield path, Digest(summary)
 

@@ -2,10 +2,11 @@
 
 import os
 import site
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ def run_on_ray(
 @contextmanager
 def _connected(address: str | None, local_workers: int) -> Iterator[Any]:
     is_local = address in (None, "", "local")
-    with _environment(_QUIET | (_LOOPBACK_ONLY if is_local else {})):
+    # Ray prints its complaints on stdout, which is for results.
+    with _environment(_QUIET | (_LOOPBACK_ONLY if is_local else {})), redirect_stdout(sys.stderr):
         try:
             import ray
         except ImportError:

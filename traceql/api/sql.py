@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from traceql.analysis.tables import TABLES
+from traceql.analysis.tables import TABLES, collective_runs, collective_totals
 from traceql.analysis.trace import Analysis
 from traceql.api.inspection import Inspection, Sources, each_trace
 from traceql.api.trace import analysis_of
@@ -19,6 +19,8 @@ TABLE_NAMES = (*FRAMES, "steps", *TABLES)
 def _table(analysis: Analysis, name: str) -> pl.DataFrame:
     if name not in TABLE_NAMES:
         raise UsageError(f"There is no table {name!r}; choose from {', '.join(TABLE_NAMES)}.")
+    if name == "collectives":  # totalled once every rank's runs are together
+        return collective_runs(analysis)
     if name in FRAMES:
         return analysis.with_steps(name)
     return analysis.steps if name == "steps" else TABLES[name](analysis)
@@ -31,7 +33,8 @@ def tables_of(analyses: Iterable[Analysis], names: list[str], *, several: bool) 
         origin = {"rank": pl.lit(analysis.meta.rank, pl.Int64), "path": pl.lit(path_label(analysis.recording.path))}
         for name in names:
             parts[name].append(_table(analysis, name).with_columns(**(origin if several else {})))
-    return {name: pl.concat(frames, how="vertical_relaxed") for name, frames in parts.items()}
+    tables = {name: pl.concat(frames, how="vertical_relaxed") for name, frames in parts.items()}
+    return {name: collective_totals(rows) if name == "collectives" else rows for name, rows in tables.items()}
 
 
 def query(source: Sources | Inspection, sql: str, *, step: str | None = None, cache: bool = True) -> pl.DataFrame:

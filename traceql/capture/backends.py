@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from traceql.atomic import replacing
 from traceql.capture import runtime
 from traceql.capture.options import Options, label
 from traceql.errors import UsageError
+
+WINDOW_RANGE = "traceql_window"
 
 
 class Backend(Protocol):
@@ -93,7 +95,10 @@ def _warn_if_empty(path: Path) -> None:
 
 
 class NsysBackend:
-    """nsys writes the file; this opens and closes its capture range."""
+    """nsys writes the file. This opens its capture range both ways: cudaProfilerStart, and an NVTX range."""
+
+    def __init__(self) -> None:
+        self._window = ExitStack()
 
     def start(self) -> None:
         with suppress(ImportError):
@@ -103,7 +108,9 @@ class NsysBackend:
                 torch.cuda.profiler.start()
         if runtime.nvtx_functions() is None:
             runtime.say(logging.WARNING, "No NVTX library is installed, so steps will be unmarked; pip install nvtx.")
+        self._window = runtime.open_range(WINDOW_RANGE)
 
     def stop(self, window: range) -> None:
+        self._window.close()
         if runtime.uses_gpu():
             runtime.loaded_torch().cuda.profiler.stop()

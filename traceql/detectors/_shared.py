@@ -36,8 +36,9 @@ def longest_phase(process: Process, phase: str) -> str | None:
 def part_too_large(process: Process, rule: str, part: str, limit: float, subject: str, fix: str) -> Iterator[Finding]:
     """A warning if one part takes `limit` of the working time; a note if it is gone after the warm-up."""
     part_ns, total_ns = int(process.judged[f"{part}_ns"].sum()), int(process.judged["duration_ns"].sum())
-    sees_gpu = process.is_log or process.activity.gpu.height > 0
-    if not part_ns or part_ns < limit * total_ns or not sees_gpu:
+    # Kernels that ran but were not recorded may have hidden all of it.
+    is_blind = len(process.activity.launches) > 0 and not process.activity.has_launched_work
+    if not part_ns or part_ns < limit * total_ns or is_blind:
         return
     name = longest_phase(process, part)
     later = process.judged.filter(~pl.col("warmup"))

@@ -21,7 +21,6 @@ from collections.abc import Iterator
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_LAUNCHED_WORK
 from traceql.analysis.host_time import after_blocking, gpu_gaps, occupations
 from traceql.analysis.intervals import LENGTH
 from traceql.analysis.process import Process
@@ -45,7 +44,7 @@ def check_process(analysis: Analysis, process: Process) -> Iterator[Finding]:
     activity, windows, limits = process.activity, process.judged.filter(~pl.col("warmup")), process.limits
     total_ns, idle_ns = int(windows["duration_ns"].sum()), int(windows["gpu_idle_ns"].sum())
     least_ns = max(limits.gpu_idle_share * total_ns, limits.gpu_idle_ms * 1e6, 1)
-    if idle_ns < least_ns or not activity.gpu.select(IS_LAUNCHED_WORK.any()).item():
+    if idle_ns < least_ns or not activity.has_launched_work:
         return
     if any(incomplete_capture.check_trace(analysis)) or incomplete_capture.lost_tail(analysis, process):
         return  # missing records look like an idle GPU

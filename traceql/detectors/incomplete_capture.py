@@ -9,10 +9,12 @@ An error. traceql reports all that it could save, and `check` fails.
 | `steps-without-kernels` | Whole steps launch kernels and have no records, while others do | Add a warm-up step; record fewer steps |
 | `lost-tail` | Launches go on after the last GPU record, for longer than both the longest launch lag and a tenth of the capture | Synchronise and stop the profiler before exit |
 
-Launches during graph capture run nothing and do not count. Nor do steps that were still queued behind the last record.
+Launches during graph capture run nothing and do not count. Nor does work still under way when the capture stopped:
+steps queued behind the last record, or "incomplete CUPTI events" that number under 1% of the kernels.
 The warnings that healthy nsys captures carry ("Not all events might have been collected") are no finding.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +26,7 @@ from traceql.analysis.intervals import START
 from traceql.analysis.process import Process
 from traceql.analysis.trace import Analysis
 from traceql.summary import Finding
-from traceql.vocabulary.messages import RECORDS_LOST, first_message
+from traceql.vocabulary.messages import RECORDS_LOST, UNFINISHED_RECORDS, first_message
 from traceql.wording import duration, number_runs, plural, printable
 
 _SMALLER = "record fewer steps, or raise the buffer (torch: ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB in KINETO_CONFIG)"
@@ -46,13 +48,19 @@ def check_trace(analysis: Analysis) -> Iterator[Finding]:
             {"saved_events": saved, "lost_events": meta.lost_events, "lost_bytes": meta.lost_bytes},
             "Copy the file again, or record again with enough disk space and let the profiler finish saving.",
         )
-    if said := first_message(meta.messages, RECORDS_LOST):
+    if said := first_message((text for text in meta.messages if not _only_unfinished(analysis, text)), RECORDS_LOST):
         yield _error(
             "records-dropped",
             f'The profiler lost GPU records: "{printable(said.rpartition(", ")[2] if "stopped early?" in said else said)}".',
             {"profiler_message": said},
             f"Synchronise before the capture stops; {_SMALLER}.",
         )
+
+
+def _only_unfinished(analysis: Analysis, message: str) -> bool:
+    """nsys also counts as dropped the few records of work that was under way when it stopped."""
+    count = re.search(UNFINISHED_RECORDS, message)
+    return count is not None and int(count[1]) < analysis.limits.unfinished_share * analysis.frames["kernels"].height
 
 
 def check_process(analysis: Analysis, process: Process) -> Iterator[Finding]:

@@ -53,11 +53,7 @@ def check_process(analysis: Analysis, process: Process) -> Iterator[Finding]:
     if not dominated.any():
         return
     # Without kernels there is nothing to be dominated, and empty-capture has the word; a named phase still counts.
-    if (
-        not process.is_log
-        and not process.activity.gpu.select(IS_LAUNCHED_WORK.any()).item()
-        and process.phases.is_empty()
-    ):
+    if not process.is_log and not process.activity.has_launched_work and process.phases.is_empty():
         return
     first_alone = process.has_steps and dominated[0] and dominated.sum() == 1
     if first_alone and windows.height > 1:

@@ -78,6 +78,8 @@ def timeline(analysis: Analysis, findings: list[Finding]) -> go.Figure:
             text=[_text(name, 48) for name in rows["name"]],
             textposition="inside" if rows.height <= 300 else "none",
             insidetextanchor="middle",
+            textangle=0,
+            width=0.8,
             marker={"color": colour, "line": {"width": 0.5, "color": "white" if part == "range" else colour}},
             hovertemplate=f"%{{text}}<br>from %{{base}} {unit}<extra></extra>",
         )
@@ -211,12 +213,12 @@ def memory(analysis: Analysis) -> go.Figure:
     return _figure("Memory", f"time ({unit})", "memory (MB)", traces, empty=empty, showlegend=True)
 
 
-def ranks(digests: list[Digest]) -> go.Figure:
+def ranks(digests: list[Digest], *, without_communication: bool = False) -> go.Figure:
     traces = [digest.summary for digest in digests]
     rows = [
         (
             label_of([digest.summary], traces) + (f" pid {process.pid}" if len(digest.details) > 1 else ""),
-            detail.step_ns,
+            detail.own_ns if without_communication else detail.step_ns,
         )
         for digest in sorted(digests, key=lambda digest: (digest.summary.role or "", digest.summary.rank or 0))
         for process, detail in zip(digest.summary.processes, digest.details, strict=True)
@@ -232,7 +234,8 @@ def ranks(digests: list[Digest]) -> go.Figure:
     )
     ticks = list(range(0, len(rows), len(rows) // 24 + 1))
     axis = {"tickvals": ticks, "ticktext": [_text(rows[tick][0]) for tick in ticks], "autorange": "reversed"}
-    title, height = "Step time by rank (blank: idle)", min(700, 200 + 20 * len(rows))
+    title = f"Step time {'without communication ' if without_communication else ''}by rank (blank: idle)"
+    height = min(700, 200 + 20 * len(rows))
     return _figure(
         title, "step", "", [heat] if rows else [], empty="No steps", height=height, yaxis=axis, xaxis=_step_axis(width)
     )

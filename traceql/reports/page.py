@@ -82,6 +82,8 @@ def inspection_page(report: Report, digests: list[Digest], load: Callable[[int],
     parts = [html.inspection_fragment(report)]
     if sum(bool(detail.step_ns) for digest in digests for detail in digest.details) > 1:
         parts += _plots(figures.ranks(digests))
+        if any(trace.steps.breakdown_ns["communication"] for trace in report.traces):
+            parts += _plots(figures.ranks(digests, without_communication=True))
     for index in noteworthy(report):
         trace = report.traces[index]
         if len(report.traces) > 1:
