@@ -1,0 +1,49 @@
+name: traceql check
+description: Fail the job if a GPU capture is empty, incomplete or too slow.
+inputs:
+  paths:
+    description: Files, directories or globs, one a line.
+    required: true
+  min-kernels:
+    description: Kernels that each trace must hold.
+  require-kernel:
+    description: Regular expressions that must each match a kernel, one a line.
+  forbid-kernel:
+    description: Regular expressions that may match no kernel, one a line.
+  fail-on:
+    description: Rules that fail the check whatever their severity, one a line.
+  max-step-ms:
+    description: Limit on the median working step.
+  exclude:
+    description: Globs of files to leave out, one a line.
+  baseline:
+    description: A file written by `traceql check --save-baseline`.
+  max-slowdown:
+    description: Percent by which steps may exceed the baseline.
+  step:
+    description: Regular expression for the range that opens each step.
+  junit:
+    description: Where to write JUnit XML.
+runs:
+  using: composite
+  steps:
+    - name: Install traceql
+      shell: bash
+      run: |
+        python3 -m venv "$RUNNER_TEMP/traceql"
+        "$RUNNER_TEMP/traceql/bin/pip" install --quiet "$GITHUB_ACTION_PATH"
+    - name: Check the traces
+      shell: bash
+      run: TRACEQL_PYTHON="$RUNNER_TEMP/traceql/bin/python" bash "$GITHUB_ACTION_PATH/action/check.sh"
+      env:
+        INPUT_PATHS: ${{ inputs.paths }}
+        INPUT_MIN_KERNELS: ${{ inputs.min-kernels }}
+        INPUT_REQUIRE_KERNEL: ${{ inputs.require-kernel }}
+        INPUT_FORBID_KERNEL: ${{ inputs.forbid-kernel }}
+        INPUT_FAIL_ON: ${{ inputs.fail-on }}
+        INPUT_MAX_STEP_MS: ${{ inputs.max-step-ms }}
+        INPUT_EXCLUDE: ${{ inputs.exclude }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_MAX_SLOWDOWN: ${{ inputs.max-slowdown }}
+        INPUT_STEP: ${{ inputs.step }}
+        INPUT_JUNIT: ${{ inputs.junit }}

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Turns the action's inputs into arguments. They come through the environment, so the shell never evaluates them.
+set -euo pipefail
+
+arguments=()
+add() {
+  while IFS= read -r line; do
+    if [[ -n ${line%$'\r'} ]]; then arguments+=("$1${line%$'\r'}"); fi
+  done <<<"$2"
+}
+
+for option in min-kernels require-kernel forbid-kernel fail-on max-step-ms exclude baseline max-slowdown step junit; do
+  variable="INPUT_$(tr 'a-z-' 'A-Z_' <<<"$option")"
+  add "--$option=" "${!variable:-}"
+done
+arguments+=(--)
+add "" "${INPUT_PATHS:-}"
+
+exec "$TRACEQL_PYTHON" -P -m traceql check "${arguments[@]}"
