@@ -68,6 +68,8 @@ FORMS = {
     "nested traceEvents key": lambda text: text.replace(b'"WARNING"', b'"x": {"traceEvents": []}, "WARNING"'),
     "trailing comma": lambda text: text.replace(b"\n]}", b",\n]}"),
     "trailing comma in events": lambda text: text.replace(b"0},\n", b"0,},\n"),
+    "trailing comma after events": lambda text: text.replace(b"\n]}", b"],}"),
+    "unknown first key": dumped(lambda events: [{"x": 1} | event for event in events] + [{}] * 3),
     "BOM and CRLF": lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
     "UTF-16": lambda text: text.decode().encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.decode().encode("utf-16-be"),
@@ -134,6 +136,16 @@ def test_odd_paths_stdin_and_pipes(suffix, cli, tmp_path):
     for argument in ("-", "/dev/stdin"):
         piped = spawn(*TRACEQL, "inspect", "--json", argument, input=gzip.compress(before))
         assert without_paths(piped.json) == expected
+
+
+def test_an_export_with_fewer_columns(tmp_path):
+    path = stories.training().write(tmp_path / "a.sqlite")
+    expected = traceql.inspect(path).steps
+    with closing(sqlite3.connect(path)) as database:
+        for change in ("DROP COLUMN globalPid", "DROP COLUMN gridX", "RENAME COLUMN demangledName TO shortName"):
+            database.execute(f"ALTER TABLE CUPTI_ACTIVITY_KIND_KERNEL {change}")
+    assert traceql.inspect(path).steps.equals(expected)
+    assert traceql.load(path).kernels.select("name", "grid_x").row(0) == ("gemm_kernel", None)
 
 
 def test_a_write_ahead_export_gains_no_files(tmp_path):

@@ -204,6 +204,7 @@ def captured_launches(run):
         pytest.param(steps(*[lambda run: [work(run), run.call("cuMemMap", 30 * US)]] * 3), id="growing allocator"),
         pytest.param(saying("Not all CUDA events might have been collected.", stories.training()), id="nsys warning"),
         pytest.param(saying("Out-of-range = 41, CUPTI stopped early? = 0", stories.training()), id="Kineto counts"),
+        pytest.param(saying("Number of incomplete CUPTI events dropped: 1.", stories.training(99)), id="under way"),
         pytest.param(saying(OLD_DRIVER, stories.training()), id="driver warning"),
     ],
 )
@@ -293,6 +294,7 @@ def unrecorded(run):
     ("cause", "run"),
     [
         ("steps-without-kernels", steps(unrecorded, unrecorded, work, work)),
+        ("records-dropped", saying("Number of incomplete CUPTI events dropped: 50.", stories.training())),
         ("steps-without-kernels", steps(work, work, unrecorded, unrecorded)),
         ("lost-tail", steps(lambda run: [work(run), *(unrecorded(run) for _ in range(5))])),
         (
