@@ -126,6 +126,13 @@ def test_a_failing_profiler_does_not_stop_training(monkeypatch, caplog):
     assert (drive(Capture("0-2", "out"), range(3)), "did not start" in caplog.text) == ([], True)
 
 
+def test_one_capture_records_at_a_time(caplog):
+    with Capture("0-9", "outer") as outer:
+        outer.step()
+        assert drive(Capture("0-1", "inner"), range(2)) == []
+    assert (iterations("outer"), "another Capture" in caplog.text) == ([0], True)
+
+
 def test_importing_capture_loads_neither_torch_nor_polars():
     script = "import sys, traceql.capture as c; c.Capture().step(); print({'torch', 'polars'} & set(sys.modules))"
     assert spawn(sys.executable, "-c", script).out == "set()\n"

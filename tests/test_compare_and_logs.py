@@ -8,6 +8,7 @@ import traceql
 from fixtures import stories
 from fixtures.scenario import MS
 from tests.conftest import SYNTHETIC, finding, found
+from traceql.analysis.statistics import ratio_interval
 
 
 def log(text, name="run.log"):
@@ -53,6 +54,22 @@ def test_false_alarms_and_power_on_noisy_runs(steps, ratio, least, most):
 
     verdicts = [traceql.compare(run(ratio, "a"), run(1, "b")).verdict for _ in range(trials)]
     assert least <= (verdicts.count("faster") + verdicts.count("slower")) / trials <= most
+
+
+@pytest.mark.parametrize("steps", [3, 5, 10, 30])
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda dice: dice.lognormvariate(0, 0.2),
+        lambda dice: dice.gauss(1, 0.03) * (2 if dice.random() < 0.15 else 1),
+        lambda dice: dice.gauss(dice.choice([1, 1.5]), 0.03),
+    ],
+    ids=["skewed", "spikes", "two kinds of step"],
+)
+def test_the_interval_covers_no_change(noise, steps):
+    dice = random.Random(steps)
+    intervals = (ratio_interval(*([int(noise(dice) * 1e7) for _ in range(steps)] for _ in "ab")) for _ in range(1000))
+    assert sum(not low <= 1 <= high for low, high in intervals) <= 50
 
 
 def test_kernel_changes(tmp_path):

@@ -1,25 +1,22 @@
-"""A confidence interval for the ratio of two medians."""
+"""A confidence interval for how many times longer one run's steps are than another's."""
 
 from collections.abc import Sequence
-from math import comb, exp, log, sqrt
-from statistics import NormalDist, median
+from math import floor, sqrt
+from statistics import median
 
-_NORMAL = NormalDist()
+_QUANTILE = 2.1  # a little over the normal 1.96, so that rounding to whole ranks never costs coverage
+_MOST_STEPS = 500
 
 
 def ratio_interval(before: Sequence[int], after: Sequence[int]) -> tuple[float, float]:
-    """95% interval for median(before) / median(after); each side needs two positive values or more.
+    """95% interval for before / after, from the ranks of all pairwise ratios, as Hodges and Lehmann's is.
 
-    It is built from order statistics, after Price and Bonett, so it assumes no distribution and spikes do not move it.
+    It assumes no distribution, so it holds with spikes, and where steps are of two kinds as prefill and decode are.
     """
-    error = sqrt(_variance_of_log_median(before) + _variance_of_log_median(after))
-    quantile = _NORMAL.inv_cdf(0.975) + 4 / (len(before) + len(after) - 2)  # few steps give a rough variance
-    ratio = median(before) / median(after)
-    return ratio * exp(-quantile * error), ratio * exp(quantile * error)
-
-
-def _variance_of_log_median(values: Sequence[int]) -> float:
-    ordered, count = sorted(values), len(values)
-    rank = max(1, round((count + 1) / 2 - sqrt(count)))
-    width = 2.0 if count > 200 else _NORMAL.inv_cdf(1 - sum(comb(count, below) for below in range(rank)) / 2**count)
-    return (log(ordered[-rank] / ordered[rank - 1]) / (2 * width)) ** 2
+    old, new = (values[:: len(values) // _MOST_STEPS + 1] for values in (before, after))
+    ratios, centre = sorted(one / other for one in old for other in new), median(before) / median(after)
+    spread = sqrt(len(ratios) * (len(old) + len(new) + 1) / 12)
+    rank = floor(len(ratios) / 2 - _QUANTILE * spread - 0.25)
+    if rank < 0:  # too few steps for even the extremes to give 95%: go twice as far
+        return ratios[0] ** 2 / centre, ratios[-1] ** 2 / centre
+    return min(ratios[rank], centre), max(ratios[-1 - rank], centre)

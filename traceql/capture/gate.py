@@ -11,11 +11,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakSet
 
 from traceql.capture import runtime
 from traceql.capture.backends import choose_backend
 from traceql.capture.options import label, resolve, variable
 from traceql.capture.runtime import say
+
+_captures: "WeakSet[Capture]" = WeakSet()
 
 
 class Capture:
@@ -50,6 +53,7 @@ class Capture:
             self._backend = choose_backend(self._options)
             say(logging.INFO, f"Capture settings: {self._options.describe()}")
             atexit.register(self.close)
+            _captures.add(self)
 
     @classmethod
     def from_env(cls, **defaults: Any) -> Self:
@@ -106,6 +110,8 @@ class Capture:
             self._windows.clear()
             return
         try:
+            if any(other._is_recording for other in _captures):
+                raise RuntimeError("another Capture is recording, and a process can have only one profiler")
             runtime.synchronize()
             self._backend.start()
         except Exception as error:
