@@ -18,6 +18,7 @@ import traceql
 from benchmarks import inputs
 from benchmarks.measure import Cost, run_once, summarise
 from traceql.analysis import intervals
+from traceql.analysis.intervals import END, START
 from traceql.capture import Capture
 from traceql.readers.nsys.program import find_nsys
 
@@ -75,11 +76,11 @@ def described(path: Path) -> str:
     return f"{path.name} ({path.stat().st_size / 1e6:,.0f} MB)"
 
 
-def hta_row(label: str, files: list[Path]) -> None:
+def hta_row(label: str, files: list[Path], runs: int = 1) -> None:
     with tempfile.TemporaryDirectory(dir=WORK) as copies:
         for file in files:
             shutil.copy(file, copies)
-        row(f"Holistic Trace Analysis, {label}", hta_python(), "-c", HTA, copies, runs=1)
+        row(f"Holistic Trace Analysis, {label}", hta_python(), "-c", HTA, copies, runs=runs)
 
 
 def torch() -> None:
@@ -132,6 +133,9 @@ def ranks() -> None:
         directory = made(f"job-{count}", lambda path, count=count: inputs.job(source, path, count))
         row(f"inspect, {count} ranks", TRACEQL, "inspect", directory, runs=3 if count == 8 else 1)
     hta_row("8 ranks", sorted((WORK / "job-8").iterdir()))
+    large = made("job-8-large", lambda path: inputs.job(torch_trace(13), path, 8))
+    row("inspect, 8 ranks of 202 MB", TRACEQL, "inspect", large, runs=1)
+    hta_row("8 ranks of 202 MB", sorted(large.iterdir()), runs=0)
 
 
 def agreement() -> None:
@@ -150,6 +154,8 @@ def agreement() -> None:
         numbered = steps.count > 1 and steps.marker == "ProfilerStep#N"
         kept = f"step < {steps.count - 1}" if numbered else "true"  # HTA drops the last step
         kernels = traceql.query(trace, f"select * from kernels where {kept} and not name like 'nccl%'")
+        offset = (trace.origin_ns or 0) % 1000  # HTA shrinks each event to whole microseconds
+        kernels = kernels.select((START + offset + 999) // 1000 * 1000, (END + offset) // 1000 * 1000)
         ours, alike = steps.breakdown_ns["compute"], intervals.length(intervals.union(kernels))
         print(f"| {path.name} | {ours / 1000:,.0f} | {theirs} | {alike / 1000:,.0f} |", flush=True)
 

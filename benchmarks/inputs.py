@@ -72,8 +72,10 @@ def idle_steps(target: Path, count: int) -> None:
 
 def job(source: Path, directory: Path, ranks: int) -> None:
     """Copies of one rank's trace, each claiming another rank."""
-    text = gzip.decompress(source.read_bytes())
+    compressed = source.suffix == ".gz"
+    text = gzip.decompress(source.read_bytes()) if compressed else source.read_bytes()
     directory.mkdir()
     for rank in range(ranks):
         own = re.sub(rb'"rank": \d+, "world_size": \d+', b'"rank": %d, "world_size": %d' % (rank, ranks), text, count=1)
-        (directory / f"rank{rank}.json.gz").write_bytes(gzip.compress(own, compresslevel=1))
+        target = directory / f"rank{rank}.json{'.gz' if compressed else ''}"
+        target.write_bytes(gzip.compress(own, compresslevel=1) if compressed else own)

@@ -58,7 +58,14 @@ def test_a_damaged_page_costs_only_its_rows(tmp_path):
 
 @pytest.mark.parametrize(
     "times",
-    ['"ts": 0, "dur": 0', '"ts": -5, "dur": 9', '"ts": 1000010, "dur": -9', '"ts": 1000010, "dur": 1e15', '"ts": NaN'],
+    [
+        '"ts": 0, "dur": 0',
+        '"ts": -5, "dur": 9',
+        '"ts": 1000010, "dur": -9',
+        '"ts": 1000010, "dur": 1e15',
+        '"ts": NaN',
+        '"ts": [1,\n\t2], "dur": 1',
+    ],
 )
 def test_impossible_events_are_counted_and_bend_nothing(times, tmp_path):
     path = stories.training().write(tmp_path / "a.json")

@@ -34,7 +34,7 @@ def _chrome_has_kernel(source: Source) -> bool:
 
     document = Document(source)
     lines = document.lines()
-    found = any(text.startswith(b"kernels\t") or b"\nkernels\t" in text for text in lines)
+    found = any(text.startswith(b"\tkernels\t") or b"\n\tkernels\t" in text for text in lines)
     deque(islice(lines, 2), maxlen=0)  # a small file ends here, and then its damage is known
     return found and not document.damage()
 

@@ -120,7 +120,11 @@ def open_source(path: str, progress: Progress | None = None) -> Iterator[Source]
     with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
         if file.isatty():
             raise TraceError("It is a terminal; pipe a trace in, or name a file.")
-        yield Source(path, file, progress)
+        source = Source(path, file, progress)
+        try:
+            yield source
+        finally:
+            source.blocks = iter(())  # its generators refer back to it, and would hold their blocks until a collection
 
 
 def expanded_size(path: str) -> int:

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct, field
 from traceql.vocabulary.host import ANNOTATION
 
 # A line holds these in order; a host event's stops after `correlation`.
-TEXT_FIELDS = ("frame", "phase", "name", "pid", "tid", "ts", "dur")
+TEXT_FIELDS = ("blank", "frame", "phase", "name", "pid", "tid", "ts", "dur")
 NUMBER_FIELDS = (
     *("correlation", "device", "bytes", "allocated_bytes", "reserved_bytes", "stream", "host_pid"),
     *("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "group_size"),
@@ -87,23 +87,28 @@ def decode_chunk(chunk: bytes) -> bytes | None:
 
 
 def to_lines(events: list[Event]) -> bytes:
-    lines = []
+    # One join of all fields is faster than formatting each line. It puts a tab before each: the `blank` field.
+    fields: list[bytes | Raw] = [b""]
     for event in events:
         phase = event.ph
         if phase == "X" or phase == "B" or phase == "E":
             frame, start = _line_start(phase, event.cat, event.name, event.pid, event.tid)
             if frame == "api_calls":
-                rest = _integer((event.args or _NO_ARGS).correlation)
+                correlation = (event.args or _NO_ARGS).correlation
+                rest = b"%d\n" % correlation if type(correlation) is int else _integer(correlation) + b"\n"
             else:
-                rest = _gpu_fields(event) if frame in _GPU_FRAMES else b""
+                rest = _gpu_fields(event) + b"\n" if frame in _GPU_FRAMES else b"\n"
         elif event.name == "[memory]":
-            start, rest = b"memory\tX\t\t\t", _memory_fields(event.args or _NO_ARGS)
+            start, rest = b"memory\tX\t\t\t", _memory_fields(event.args or _NO_ARGS) + b"\n"
         else:
             continue
-        lines.append(b"%b\t%b\t%b\t%b\n" % (start, event.ts, event.dur, rest))
-    text = b"".join(lines)
-    if text.count(b"\n") != len(lines):  # a `ts` that is a list or an object, spread over lines
-        return b"".join(line[:-1].replace(b"\n", b"") + b"\n" for line in lines)
+        fields += (start, event.ts, event.dur, rest)
+    text = b"\t".join(fields)
+    if text.count(b"\n") != len(fields) // 4:  # a `ts` that is a list or an object, spread over lines
+        times = (index for index in range(len(fields)) if index % 4 > 1)
+        for index in times:
+            fields[index] = b"".join(bytes(fields[index]).split())
+        return b"\t".join(fields)
     return text
 
 

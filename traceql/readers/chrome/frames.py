@@ -70,7 +70,7 @@ def _parse(batch: bytes) -> pl.DataFrame:
             end_ns=_nanoseconds("dur").clip(-1, 2**61),
         )
         .with_columns(end_ns=pl.col("start_ns") + pl.col("end_ns"))
-        .drop("ts", "dur")
+        .drop("blank", "ts", "dur")
         .collect()
     )
     if b"\\" in batch:
