@@ -20,7 +20,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 notebooks: .venv/.notebook
-	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
+	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None --LabApp.extension_manager=readonly \
+		$(if $(filter 0,$(shell id -u)),--allow-root) \
 		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks/1-tour.ipynb
 
 recipes: .venv/.dev nsys

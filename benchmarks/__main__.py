@@ -85,10 +85,12 @@ def hta_row(label: str, files: list[Path], runs: int = 1) -> None:
 
 def torch() -> None:
     path = torch_trace(13)
-    row(f"inspect {described(path)}", TRACEQL, "inspect", path, runs=5)
+    # A virtual machine is slower after a pause, which would count against whichever ran first, so they take turns.
+    for _ in range(3):
+        row("`json.load`", sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path, runs=2)
+        row(f"inspect {described(path)}", TRACEQL, "inspect", path)
     row("the same, a second time", TRACEQL, "inspect", path, cold=False, runs=5)
     row("`steps`, from the cached frames", TRACEQL, "steps", path, cold=False)
-    row("`json.load`", sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path)
     hta_row("the same file", [path])
 
 

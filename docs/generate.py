@@ -53,7 +53,7 @@ def _schema() -> list[str]:
         "Every format gives the same frames. What a file lacks is an empty frame, and an unknown value is null. Times "
         "are Int64 nanoseconds from `trace.origin_ns`: a Chrome trace's first event, or an nsys session's start. A "
         "Chrome trace is one process, whatever pids its events carry.",
-        "`traceql query` and `traceql.query` run Polars SQL over everything on this page. There, GPU rows also have the "
+        "`traceql query` and `traceql.query` run Polars SQL over all of this page. There, GPU rows also have the "
         "`step` that launched them, and with several traces every row has `rank` and `path`.",
         "## Ten queries",
         *(f"{title}:\n\n```sql\n{sql}\n```" for title, sql in QUERIES.items()),
