@@ -23,9 +23,6 @@ class Named:
     def names(self) -> pl.Series:
         return self._codes.cast(pl.String)
 
-    def has(self, pattern: str) -> bool:
-        return bool(search(self.names, pattern).any())
-
     def matching(self, pattern: str, *, unless: str | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         rows = self.frame.select(columns) if columns else self.frame
         hits = search(self.names, pattern)

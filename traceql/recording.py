@@ -23,7 +23,6 @@ class Metadata(msgspec.Struct, kw_only=True):
     gpu_visible: bool | None = None
     gpu_traced: bool | None = None
     follows_forks: bool | None = None
-    waited_for_trigger: bool = False
     os_calls: bool = False
     counter_mode: bool = False
     frameworks: list[str] = []

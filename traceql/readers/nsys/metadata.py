@@ -35,7 +35,6 @@ def read_metadata(export: Export) -> Metadata:
         gpu_visible=True if gpus else None,
         gpu_traced="Cuda" in traced if traced else None,
         follows_forks={"true": True, "false": False}.get(options.get("TRACE_AFTER_FORK_BEFORE_EXEC", "")),
-        waited_for_trigger=options.get("START_TRIGGER", "Immediate") != "Immediate",
         os_calls=bool(export.rows("OSRT_API", "start", where=ROWID <= 1)),
         messages=about_gpu_tracing(str(text) for (text,) in diagnostics),
     )
