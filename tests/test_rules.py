@@ -128,6 +128,16 @@ def test_offload_causes(cause, moving, inspected):
     assert cause != "one-way" or result.findings[0].evidence["pageable_share"] == pytest.approx(5 / 6)
 
 
+def test_sleep_and_wake_without_ranges_are_no_pause_between_work_markers(inspected):
+    run = Scenario()
+    for _ in range(4):
+        with run.range("execute_context_0(0)_generation_8(8)"):
+            work(run)
+        run.call("cuMemUnmap", 500 * MS)
+        run.call("cuMemMap", 500 * MS)
+    assert found(inspected(run)) == [("offload-dominated", "warning", "sleep-wake")]
+
+
 @pytest.mark.parametrize(("turns", "severity"), [(9, "note"), (10, "warning")])
 def test_offload_without_steps_needs_turns(turns, severity, inspected):
     run = Scenario()

@@ -7,6 +7,7 @@ from traceql.analysis.activity import IS_LAUNCHED_WORK, Activity
 from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.markers import Markers
 from traceql.settings import Thresholds
+from traceql.vocabulary import host
 
 IDLE, DURATION = pl.col("idle"), pl.col("duration_ns")
 STEP_COLUMNS = {
@@ -43,6 +44,9 @@ def conformed(steps: pl.DataFrame) -> pl.DataFrame:
 def host_passes(activity: Activity, markers: Markers, phases: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     """The passes, with `idle` and `launches`."""
     passes = markers.passes.with_columns(pl.col("name").cast(pl.String), pause=False)
+    # Sleep and wake often have no range, only these calls.
+    remaps = activity.api_calls.matching(host.PIN_OR_MAP_CALL, columns=["start_ns", "end_ns"])
+    phases = intervals.union(phases, remaps) if activity.api_calls.matching(host.UNMAP_CALL).height else phases
     if markers.work_only:
         passes = _with_pauses(activity, markers, passes, phases, limits)
     passes = passes.with_columns(launches=intervals.count_in(activity.launches, passes))
