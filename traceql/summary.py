@@ -127,7 +127,6 @@ class CollectiveRun(Struct, array_like=True):
     kind: str
     step: str | None
     bytes: int | None
-    group_size: int | None
     durations_ns: list[int]
 
 

@@ -141,5 +141,5 @@ def _collective_runs(process: Process) -> tuple[list[CollectiveRun], int]:
         kept = kept.drop_nulls("step")
     group = pl.concat_str(pl.col("group", "group_ranks").cast(pl.String), separator=" ", ignore_nulls=True)
     kept = kept.with_columns(group=pl.when(pl.col("group").is_not_null()).then(group.str.head(60)))
-    keys = ("group", "collective", "step", "bytes", "group_size")
+    keys = ("group", "collective", "step", "bytes")
     return [CollectiveRun(*row) for row in kept.group_by(keys, maintain_order=True).agg(LENGTH).rows()], span_ns

@@ -44,9 +44,8 @@ def conformed(steps: pl.DataFrame) -> pl.DataFrame:
 def host_passes(activity: Activity, markers: Markers, phases: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     """The passes, with `idle` and `launches`."""
     passes = markers.passes.with_columns(pl.col("name").cast(pl.String), pause=False)
-    # Sleep and wake often have no range, only these calls.
-    remaps = activity.api_calls.matching(host.PIN_OR_MAP_CALL, columns=["start_ns", "end_ns"])
-    phases = intervals.union(phases, remaps) if activity.api_calls.matching(host.UNMAP_CALL).height else phases
+    if activity.api_calls.matching(host.UNMAP_CALL).height:  # sleep and wake often have no range, only these calls
+        phases = intervals.union(phases, activity.api_calls.matching(host.PIN_OR_MAP_CALL))
     if markers.work_only:
         passes = _with_pauses(activity, markers, passes, phases, limits)
     passes = passes.with_columns(launches=intervals.count_in(activity.launches, passes))
@@ -85,7 +84,7 @@ def _with_pauses(
     splits = (pause_ns >= limits.idle_gap_steps * usual) & (pause_ns >= 0.9 * (END - pause_start))
     working = passes.select("name", START, end_ns=pl.when(splits).then(pause_start).otherwise(END), pause=False)
     pauses = passes.filter(splits).select(name=pl.lit("(no work)"), start_ns=pause_start, end_ns=END, pause=True)
-    return pl.concat([working, pauses.head(int(passes.select(splits.sum()).item()))]).sort(START, END)
+    return pl.concat([working, pauses]).sort(START, END)
 
 
 def tile(activity: Activity, passes: pl.DataFrame, first_start: int | None) -> pl.DataFrame:
@@ -95,7 +94,7 @@ def tile(activity: Activity, passes: pl.DataFrame, first_start: int | None) -> p
     start = max(passes["start_ns"][0], first_start if first_start is not None else passes["start_ns"][0])
     end = pl.max_horizontal(END, "work_end", pl.lit(start)).cum_max()
     steps = passes.with_row_index("step").join(launched, on="step", how="left", maintain_order="left")
-    steps = steps.with_columns(pl.col("kernels").fill_null(0), lost=False)
+    steps = steps.with_columns(pl.col("kernels").fill_null(0))
     steps = steps.with_columns(lost=_lost(activity, steps))
     return steps.with_columns(host_start_ns=START, host_ns=LENGTH, start_ns=end.shift(1, fill_value=start), end_ns=end)
 

@@ -32,11 +32,9 @@ class Analysis:
         kernels = self.recording["kernels"]
 
         def by_name(names: pl.Series) -> pl.Series:
-            is_collective = search(each(qualified_name)(names), self.lexicon.collective)
-            kinds = (
-                collective_kind(qualified_name(name)) if hit else None
-                for name, hit in zip(names, is_collective, strict=True)
-            )
+            qualified = each(qualified_name)(names)
+            is_collective = search(qualified, self.lexicon.collective)
+            kinds = (collective_kind(name) if hit else None for name, hit in zip(qualified, is_collective, strict=True))
             return pl.Series(kinds, dtype=pl.Categorical)
 
         kind = per_name(kernels["name"], by_name)
@@ -46,10 +44,10 @@ class Analysis:
         return dict(self.recording.frames) | {"kernels": kernels.with_columns(collective=kind)}
 
     def public_frame(self, name: str) -> pl.DataFrame:
-        frame = self.frames[name] if name == "kernels" else self.recording[name]
-        if name == "kernels":
-            frame = frame.with_columns(short_name=per_name(frame["name"], each(short_name)))
-        return widened(frame)
+        if name != "kernels":
+            return widened(self.recording[name])
+        kernels = self.frames["kernels"]
+        return widened(kernels.with_columns(short_name=per_name(kernels["name"], each(short_name))))
 
     @cached_property
     def processes(self) -> list[Process]:

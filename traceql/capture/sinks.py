@@ -8,8 +8,7 @@ from pathlib import Path
 
 from traceql.capture.context import enclosing_name
 from traceql.capture.runtime import logger as capture_logger
-
-JSON_LINES_VERSION = 1
+from traceql.version import JSON_LINES_VERSION
 
 
 def _record(name: str, seconds: float, step: int | None) -> str:

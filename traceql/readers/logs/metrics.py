@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from traceql.errors import TraceError
 from traceql.readers.logs.lines import LONGEST_SECONDS, NUMBER, Line, Log, Pass, Timer
+from traceql.version import JSON_LINES_VERSION
 
-JSON_LINES_VERSION = 1
 _TRL_PREFIX = "profiling/Time taken: "
 _TRL_OUTER = (r"\.training_step$", r"\.(_prepare_inputs|compute_loss)$", r"\.(_generate_and_score\w+|compute_loss)$")
 _WHOLE_STEP = r"(?i)^(?!.*(optim|schedul))(.*\.)?(train(ing)?_)?(step|iteration)$"
