@@ -16,7 +16,7 @@ import yaml
 
 import traceql
 from fixtures import stories
-from fixtures.scenario import MS
+from fixtures.scenario import MS, Scenario
 from tests.conftest import ROOT, SYNTHETIC, TRACEQL, spawn
 from traceql.cli import shared
 
@@ -139,6 +139,15 @@ def test_baselines(cli, tmp_path):
     assert (cli("check", EMPTY, "--save-baseline", "never.json").code, Path("never.json").exists()) == (1, False)
     Path("base.json").write_text('{"format_version": 2}')
     assert "upgrade traceql" in cli("check", HEALTHY, "--baseline", "base.json").err
+
+
+def test_a_baseline_holds_the_median_of_every_steady_step(cli):
+    run = Scenario()
+    for step in range(450):
+        with run.range(f"ProfilerStep#{step}"):
+            run.kernel((10 if step % 3 else 5) * MS)
+    assert cli("check", run.write(Path("cycle.json")), "--save-baseline", "base.json").code == 0
+    assert json.loads(Path("base.json").read_text())["traces"][0]["median_ns"] == pytest.approx(10 * MS, rel=0.01)
 
 
 def test_a_frontend_trace_is_a_note_beside_workers_and_an_error_alone(cli, tmp_path):

@@ -72,6 +72,12 @@ def test_the_interval_covers_no_change(noise, steps):
     assert sum(not low <= 1 <= high for low, high in intervals) <= 50
 
 
+def test_a_long_run_with_a_cycle_is_judged_on_every_kind_of_step():
+    before, shifted, after = ([0.5, 1, 1] * 400, [1, 1, 0.5] * 400, [0.5, 0.8, 0.8] * 400)
+    assert traceql.compare(timed(before, "a"), timed(shifted, "b")).verdict == "same"
+    assert traceql.compare(timed(before, "a"), timed(after, "b")).interval[0] == pytest.approx(1.25)
+
+
 def test_kernel_changes(tmp_path):
     after = stories.training(step_ns=20 * MS)
     after.events = [e._replace(name="fused") if e.name == "elementwise_kernel" else e for e in after.events]

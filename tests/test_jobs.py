@@ -51,6 +51,17 @@ def test_a_straggler_among_the_processes_of_one_export(tmp_path):
     assert finding(traceql.inspect(run.write(tmp_path / "a.sqlite")), "straggler").pid == 201
 
 
+@pytest.mark.parametrize("marker", ["ProfilerStep#{}", "Step_{}", "iteration {}"])
+def test_ranks_whose_captures_began_at_different_steps_are_matched_by_number(marker):
+    runs = [Scenario(rank, 2) for rank in range(2)]
+    for run in runs:
+        for step in range(run.rank, 14):  # the ranks are in balance, and each step sends less than the last
+            with run.range(marker.format(step)):
+                run.kernel(MS)
+                run.collective((30 - 2 * step) * MS)
+    assert "straggler" not in rules(traceql.inspect(job(runs)))
+
+
 def stage(rank, kind, group, ms):
     run = Scenario(rank, 4)
     for step in range(12):

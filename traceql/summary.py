@@ -135,7 +135,6 @@ class ProcessDetail(Struct):
 
     step_ns: list[int | None]  # null for an idle step
     own_ns: list[int | None]  # the same without communication, which evens out the ranks
-    steady_ns: list[int]
     collectives: bytes  # MessagePack of list[CollectiveRun], to stay small in a parent that holds every rank
     collective_span_ns: int
 
@@ -145,6 +144,7 @@ class Digest(Struct):
 
     summary: TraceSummary
     details: list[ProcessDetail] = []  # in the order of `summary.processes`
+    steady_median_ns: int | None = None  # as `compare` takes it
     period_ns: tuple[int, int] | None = None  # Unix time
     kernel_matches: dict[str, str | None] = {}  # for each pattern asked about, a kernel that it matches
 

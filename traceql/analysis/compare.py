@@ -2,12 +2,9 @@
 
 from collections import Counter
 
-import polars as pl
-
 from traceql.analysis.activity import IS_LAUNCHED_WORK
 from traceql.analysis.digest import kernel_totals, median_ns
 from traceql.analysis.statistics import ratio_interval
-from traceql.analysis.steps import DURATION
 from traceql.analysis.timers import UNKNOWN_IN_LOGS
 from traceql.analysis.trace import Analysis
 from traceql.settings import Thresholds
@@ -20,7 +17,8 @@ _MOST_KERNELS = 20
 def compare_runs(before: Analysis, after: Analysis, findings: tuple[list[Finding], list[Finding]]) -> ComparisonReport:
     old, new = _run(before), _run(after)
     speedup = old.median_ns / new.median_ns if old.median_ns and new.median_ns else None
-    verdict, reason, interval = _judge(steady_ns(before), steady_ns(after), speedup, after.limits)
+    old_ns, new_ns = (analysis.main.steady["duration_ns"].to_list() for analysis in (before, after))
+    verdict, reason, interval = _judge(old_ns, new_ns, speedup, after.limits)
     delta = {part: new.breakdown_ns[part] - old.breakdown_ns[part] if speedup else 0 for part in PARTS}
     if bool(old.unknown) != bool(new.unknown):  # a log's `other` holds what a trace would call compute
         delta["other"] += sum(delta[part] for part in UNKNOWN_IN_LOGS)
@@ -40,16 +38,8 @@ def compare_runs(before: Analysis, after: Analysis, findings: tuple[list[Finding
     )
 
 
-def _steady(analysis: Analysis) -> pl.DataFrame:
-    return analysis.main.steady.filter(DURATION > 0)
-
-
-def steady_ns(analysis: Analysis) -> list[int]:
-    return _steady(analysis)["duration_ns"].to_list()
-
-
 def _run(analysis: Analysis) -> RunSummary:
-    steady = _steady(analysis)
+    steady = analysis.main.steady
     return RunSummary(
         path=path_label(analysis.recording.path),
         format=analysis.meta.format,
@@ -88,7 +78,7 @@ def _judge(
 
 
 def _per_step(analysis: Analysis) -> Counter[str]:
-    process, steady = analysis.main, _steady(analysis)
+    process, steady = analysis.main, analysis.main.steady
     work = process.activity.gpu.filter(IS_LAUNCHED_WORK)
     step = process.step_of(work["launch_ns"]).fill_null(process.step_at(work["start_ns"]))
     totals = kernel_totals(work.filter(step.is_in(steady["step"].implode())))

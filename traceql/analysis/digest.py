@@ -7,6 +7,7 @@ import polars as pl
 
 from traceql.analysis import intervals
 from traceql.analysis.intervals import END, LENGTH, START
+from traceql.analysis.lexicon import any_of
 from traceql.analysis.process import Process
 from traceql.analysis.steps import DURATION, IDLE
 from traceql.analysis.timers import UNKNOWN_IN_LOGS
@@ -73,6 +74,7 @@ def digest(analysis: Analysis, findings: list[Finding]) -> Digest:
     return Digest(
         summary,
         [_detail(process) for process in analysis.processes],
+        steady_median_ns=median_ns(analysis.main.steady),
         period_ns=(meta.origin_ns + first, meta.origin_ns + last) if meta.origin_ns else None,
         kernel_matches={pattern: next(iter(names.filter(search(names, pattern))), None) for pattern in patterns},
     )
@@ -113,12 +115,11 @@ def kernel_totals(kernels: pl.DataFrame) -> list[KernelTotal]:
 
 
 def _detail(process: Process) -> ProcessDetail:
-    steady, first = process.steady["duration_ns"], process.steps.head(_KEPT_STEPS)
+    first = process.steps.head(_KEPT_STEPS)
     runs, span_ns = _collective_runs(process)
     return ProcessDetail(
         step_ns=first.select(pl.when(~IDLE).then(DURATION)).to_series().to_list(),
         own_ns=first.select(pl.when(~IDLE).then(DURATION - pl.col("communication_ns"))).to_series().to_list(),
-        steady_ns=steady.gather_every(len(steady) // _KEPT_STEPS + 1).to_list(),
         collectives=msgspec.msgpack.encode(runs),
         collective_span_ns=span_ns,
     )
@@ -135,7 +136,7 @@ def _collective_runs(process: Process) -> tuple[list[CollectiveRun], int]:
     step = process.step_of(process.activity.of_launch(kept, "start_ns"))
     names = process.steps["name"]
     # Ranks agree on a step's own number even when their captures began at different steps.
-    numbered = search(names, f"{host.PROFILER_STEP}|{host.PLAIN_STEP[4:]}").all() and names.n_unique() == len(names)
+    numbered = search(names, any_of((host.PROFILER_STEP, host.PLAIN_STEP))).all() and names.n_unique() == len(names)
     kept = kept.with_columns(step=names.gather(step) if numbered else step.cast(pl.String))
     if process.has_steps and step.count():
         kept = kept.drop_nulls("step")

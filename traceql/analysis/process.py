@@ -85,7 +85,7 @@ class Process:
 
     @cached_property
     def steady(self) -> pl.DataFrame:
-        return self.steps.filter(~IDLE, ~pl.col("warmup"), ~pl.col("lost"))
+        return self.steps.filter(~IDLE, ~pl.col("warmup"), ~pl.col("lost"), DURATION > 0)
 
     def share(self, column: str) -> float:
         """Of the judged time."""

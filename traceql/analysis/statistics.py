@@ -13,10 +13,16 @@ def ratio_interval(before: Sequence[int], after: Sequence[int]) -> tuple[float, 
 
     It assumes no distribution, so it holds with spikes, and where steps are of two kinds as prefill and decode are.
     """
-    old, new = (values[:: len(values) // _MOST_STEPS + 1] for values in (before, after))
+    old, new = _thinned(before), _thinned(after)
     ratios, centre = sorted(one / other for one in old for other in new), median(before) / median(after)
     spread = sqrt(len(ratios) * (len(old) + len(new) + 1) / 12)
     rank = floor(len(ratios) / 2 - _QUANTILE * spread - 0.25)
     if rank < 0:  # too few steps for even the extremes to give 95%: go twice as far
         return ratios[0] ** 2 / centre, ratios[-1] ** 2 / centre
     return min(ratios[rank], centre), max(ratios[-1 - rank], centre)
+
+
+def _thinned(values: Sequence[int]) -> list[int]:
+    """Evenly spaced quantiles. Every nth step in time order could be all of one kind, in a run with a cycle."""
+    ordered, count = sorted(values), min(len(values), _MOST_STEPS)
+    return [ordered[(2 * index + 1) * len(ordered) // (2 * count)] for index in range(count)]

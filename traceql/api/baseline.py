@@ -1,7 +1,6 @@
 """A small summary of a good run, made to be committed."""
 
 from pathlib import Path
-from statistics import median
 
 import msgspec
 
@@ -33,19 +32,13 @@ class Baseline(_Version):
         return max(self.traces, key=lambda one: (one.role == trace.role, one.rank == trace.rank, one.median_ns or 0))
 
 
-def steady_median_ns(digest: Digest) -> int | None:
-    pairs = zip(digest.summary.processes, digest.details, strict=True)
-    steady = next((detail.steady_ns for process, detail in pairs if process.pid == digest.summary.steps.pid), None)
-    return round(median(steady)) if steady else None
-
-
 def save_baseline(path: Path, digests: list[Digest]) -> None:
     references = [
         Reference(
             digest.summary.rank,
             digest.summary.role,
             digest.summary.gpus,
-            steady_median_ns(digest),
+            digest.steady_median_ns,
             sorted({finding.rule for finding in digest.summary.findings if finding.severity == "warning"}),
         )
         for digest in digests

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from traceql.api.baseline import Baseline, read_baseline, steady_median_ns
+from traceql.api.baseline import Baseline, read_baseline
 from traceql.api.engines import Reading, reduce_files
 from traceql.api.jobs import assemble
 from traceql.api.paths import PathLike, find_traces
@@ -117,7 +117,7 @@ def _regressions(digest: Digest, settings: Settings, baseline: Baseline | None) 
     if baseline is None:
         return
     trace = digest.summary
-    reference, median = baseline.reference_for(trace), steady_median_ns(digest)
+    reference, median = baseline.reference_for(trace), digest.steady_median_ns
     accept = "If that is intended, write a new one with --save-baseline."
     if reference.median_ns is None or median is None:
         yield (
