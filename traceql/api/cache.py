@@ -70,6 +70,10 @@ class Entry:
         self._key = _key(path) if enabled and not os.environ.get("TRACEQL_NO_CACHE") else None
         self._root = cache_directory() / LAYOUT if self._key else Path()
 
+    @property
+    def is_cacheable(self) -> bool:
+        return self._key is not None
+
     def _digest_path(self, settings: Settings) -> Path:
         return self._root / f"{self._key}-{hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:16]}.digest"
 

@@ -31,13 +31,12 @@ def _analyse(
 def load_analysis(
     path: str, settings: Settings, *, cache: bool = True, launch_shapes: bool = True, progress: Progress | None = None
 ) -> "Analysis":
+    entry = Entry(path, enabled=cache)
     try:
-        analysis = _analyse(
-            path, settings, Entry(path, enabled=cache), progress, launch_shapes=launch_shapes, keep_frames=True
-        )
+        analysis = _analyse(path, settings, entry, progress, launch_shapes=launch_shapes, keep_frames=True)
     except TraceError as error:
         raise failure(FileError(path_label(path), str(error))) from None
-    if cache:
+    if entry.is_cacheable:
         trim()
     return analysis
 
