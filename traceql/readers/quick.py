@@ -30,11 +30,12 @@ def format_if_has_kernel(path: str) -> Format | None:
 
 
 def _chrome_has_kernel(source: Source) -> bool:
+    from traceql.readers.chrome.events import has_kernel
     from traceql.readers.chrome.layout import Document
 
     document = Document(source)
     lines = document.lines()
-    found = any(text.startswith(b"\tkernels\t") or b"\n\tkernels\t" in text for text in lines)
+    found = any(map(has_kernel, lines))
     deque(islice(lines, 2), maxlen=0)  # a small file ends here, and then its damage is known
     return found and not document.damage()
 

@@ -10,10 +10,12 @@ from msgspec import Raw, Struct, field
 
 from traceql.vocabulary.host import ANNOTATION
 
-# A line holds these in order; a host event's stops after `correlation`.
-TEXT_FIELDS = ("blank", "frame", "phase", "name", "pid", "tid", "ts", "dur")
+# Most events are whole ones on the host. They get short lines, in a section of their own, which parse twice as fast.
+SECTION_BREAK = b"\0"
+SHORT_FIELDS = ("blank", "frame", "phase", "name", "pid", "tid", "ts", "dur", "correlation")
+# A long line goes on with these, as far as it needs.
 NUMBER_FIELDS = (
-    *("correlation", "device", "bytes", "allocated_bytes", "reserved_bytes", "stream", "host_pid"),
+    *("device", "bytes", "allocated_bytes", "reserved_bytes", "stream", "host_pid"),
     *("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "group_size"),
 )
 COLLECTIVE_FIELDS = ("collective", "group", "group_ranks")
@@ -87,29 +89,41 @@ def decode_chunk(chunk: bytes) -> bytes | None:
 
 
 def to_lines(events: list[Event]) -> bytes:
-    # One join of all fields is faster than formatting each line. It puts a tab before each: the `blank` field.
-    fields: list[bytes | Raw] = [b""]
+    """The short lines, `SECTION_BREAK`, then the long ones."""
+    short: list[bytes | Raw] = [b""]
+    long: list[bytes | Raw] = [b""]
     for event in events:
         phase = event.ph
         if phase == "X" or phase == "B" or phase == "E":
             frame, start = _line_start(phase, event.cat, event.name, event.pid, event.tid)
+            fields = short if phase == "X" else long  # halves are paired by their order, so they stay together
             if frame == "api_calls":
                 correlation = (event.args or _NO_ARGS).correlation
                 rest = b"%d\n" % correlation if type(correlation) is int else _integer(correlation) + b"\n"
+            elif frame in _GPU_FRAMES:
+                fields, rest = long, _gpu_fields(event) + b"\n"
             else:
-                rest = _gpu_fields(event) + b"\n" if frame in _GPU_FRAMES else b"\n"
+                rest = b"\n"
         elif event.name == "[memory]":
-            start, rest = b"memory\tX\t\t\t", _memory_fields(event.args or _NO_ARGS) + b"\n"
+            fields, start, rest = long, b"memory\tX\t\t\t", _memory_fields(event.args or _NO_ARGS) + b"\n"
         else:
             continue
         fields += (start, event.ts, event.dur, rest)
+    return SECTION_BREAK.join((_joined(short), _joined(long)))
+
+
+def has_kernel(lines: bytes) -> bool:
+    return b"\n\tkernels\t" in b"\n" + lines.partition(SECTION_BREAK)[2]
+
+
+def _joined(fields: list[bytes | Raw]) -> bytes:
+    """One join of all fields is faster than formatting each line. It puts a tab before each: the `blank` field."""
     text = b"\t".join(fields)
-    if text.count(b"\n") != len(fields) // 4:  # a `ts` that is a list or an object, spread over lines
-        times = (index for index in range(len(fields)) if index % 4 > 1)
-        for index in times:
-            fields[index] = b"".join(bytes(fields[index]).split())
-        return b"\t".join(fields)
-    return text
+    if b'"' not in text and text.count(b"\n") == len(fields) // 4:
+        return text
+    for times in (slice(2, None, 4), slice(3, None, 4)):  # one may be a string, or a list spread over lines
+        fields[times] = [b"?".join(bytes(time).strip(b'" ').split()) for time in fields[times]]
+    return b"\t".join(fields)
 
 
 @lru_cache(maxsize=1 << 15)

@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 import polars as pl
 
 from traceql.names import each, per_name
-from traceql.readers.chrome.events import COLLECTIVE_FIELDS, NUMBER_FIELDS, TEXT_FIELDS
+from traceql.readers.chrome.events import COLLECTIVE_FIELDS, NUMBER_FIELDS, SECTION_BREAK, SHORT_FIELDS
 from traceql.readers.chrome.layout import Document
 from traceql.readers.chrome.metadata import read_metadata
 from traceql.readers.chrome.pairs import close_pairs
@@ -19,19 +19,19 @@ from traceql.schema import FRAMES, GPU_FRAMES, HOST_FRAMES
 BATCH_BYTES = 3 << 20
 _EPOCH_FROM_NS = 10**18  # 2001: an earlier time counts from boot or from the profiler's start
 _OP_KINDS = ("operator", "python", "other")
-_LINE = (
-    dict.fromkeys(TEXT_FIELDS, pl.String())
+_SHORT_LINE = (
+    dict.fromkeys(SHORT_FIELDS, pl.String())
     | {"frame": pl.Enum([*FRAMES, *_OP_KINDS, "counters", "ignored"]), "phase": pl.Enum(["X", "B", "E"])}
-    | dict.fromkeys(("pid", "tid", *NUMBER_FIELDS), pl.Int64())
-    | dict.fromkeys(COLLECTIVE_FIELDS, pl.String())
+    | dict.fromkeys(("pid", "tid", "correlation"), pl.Int64())
+    | dict.fromkeys(("ts", "dur"), pl.Decimal(38, 3))  # microseconds, held as whole nanoseconds
 )
-_HEADER = "\t".join(_LINE).encode() + b"\n"
+_LONG_LINE = _SHORT_LINE | dict.fromkeys(NUMBER_FIELDS, pl.Int64()) | dict.fromkeys(COLLECTIVE_FIELDS, pl.String())
 
 
 def build_recording(document: Document, first: bytes, lines: Iterator[bytes]) -> Recording:
     collector = _Collector(one_process=not document.top_level("traceqlVersion"))
-    for batch in _batches(chain([first], lines)):
-        collector.add(_parse(batch))
+    for rows in _batches(chain([first], lines)):
+        collector.add(rows)
     frames, untimed = without_impossible_times(collector.finish(), may_start_early=False)
     meta, base_ns = read_metadata(document)
     starts = [frame["start_ns"].min() for name, frame in frames.items() if name != "memory"]
@@ -42,41 +42,31 @@ def build_recording(document: Document, first: bytes, lines: Iterator[bytes]) ->
     return Recording.of(document.source.path, meta, shifted)
 
 
-def _batches(lines: Iterator[bytes]) -> Iterator[bytes]:
-    batch = bytearray(_HEADER)
-    for text in lines:
-        batch += text
-        if len(batch) > BATCH_BYTES:
-            yield bytes(batch)
-            batch = bytearray(_HEADER)
-    yield bytes(batch)
+def _batches(sections: Iterator[bytes]) -> Iterator[pl.DataFrame]:
+    pending = [(bytearray(), _SHORT_LINE), (bytearray(), _LONG_LINE)]
+    for text in chain(sections, [None]):
+        for (batch, line), part in zip(pending, (text or SECTION_BREAK).split(SECTION_BREAK), strict=True):
+            batch += part
+            if len(batch) > (0 if text is None else BATCH_BYTES):
+                yield _parse("\t".join(line).encode() + b"\n" + batch, line)
+                batch.clear()
 
 
-def _nanoseconds(column: str) -> pl.Expr:
-    microseconds = pl.col(column).str.strip_chars('" ').cast(pl.Decimal(38, 3), strict=False)
-    return microseconds.to_physical().cast(pl.Int64, strict=False)
-
-
-def _parse(batch: bytes) -> pl.DataFrame:
+def _parse(batch: bytes, line: Mapping[str, pl.DataType]) -> pl.DataFrame:
     rows = pl.read_csv(
-        batch, separator="\t", quote_char=None, schema=_LINE, ignore_errors=True, truncate_ragged_lines=True
+        batch, separator="\t", quote_char=None, schema=line, ignore_errors=True, truncate_ragged_lines=True
     )
-    rows = (
-        rows.lazy()
-        .with_columns(
-            pl.col("name").fill_null("").cast(pl.Categorical),
-            pl.col(COLLECTIVE_FIELDS).cast(pl.Categorical),
-            start_ns=_nanoseconds("ts"),
-            end_ns=_nanoseconds("dur").clip(-1, 2**61),
-        )
-        .with_columns(end_ns=pl.col("start_ns") + pl.col("end_ns"))
-        .drop("blank", "ts", "dur")
-        .collect()
+    start, length = (pl.col(column).to_physical().cast(pl.Int64, strict=False) for column in ("ts", "dur"))
+    rows = rows.with_columns(
+        pl.col(column for column in COLLECTIVE_FIELDS if column in line).cast(pl.Categorical),
+        name=pl.col("name").fill_null("").cast(pl.Categorical),
+        start_ns=start,
+        end_ns=start + length.clip(-1, 2**61),
     )
     if b"\\" in batch:
         unescaped = each(lambda name: json.loads(f'"{name}"', strict=False) if "\\" in name else name)
         rows = rows.with_columns(name=per_name(rows["name"], lambda names: unescaped(names).cast(pl.Categorical)))
-    return rows
+    return rows.drop("blank", "ts", "dur")
 
 
 class _Collector:
@@ -120,7 +110,10 @@ class _Collector:
         # Kineto files some threads under pid 0, and labels without a number are negative here.
         pid = max((pid for pid in sorted(self._host_pids) if pid > 0), key=self._host_pids.__getitem__, default=0)
         process = pl.lit(pid, pl.Int64) if self._one_process else pl.col("pid").fill_null(pid)
-        frames = {name: pl.concat(self._parts.pop(name)).with_columns(pid=process) for name in list(self._parts)}
+        frames = {
+            name: pl.concat(self._parts.pop(name), how="diagonal").with_columns(pid=process)
+            for name in list(self._parts)
+        }
         if "copies" in frames:
             frames["copies"] = _described(frames["copies"])
         return frames
