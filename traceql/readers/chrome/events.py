@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -80,8 +80,15 @@ _is_annotation = re.compile(ANNOTATION).search
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """glibc keeps free memory up to twice the largest block freed so far. Below that, each chunk's pages fault anew."""
+    bytes(8 << 20)
+
+
 def decode_chunk(chunk: bytes) -> bytes | None:
     """The lines of a run of whole events, or None if it is anything else."""
+    _keep_freed_memory()
     try:
         return to_lines(_decode_events(b"[%b]" % chunk.rstrip(b", \t\r\n")))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
