@@ -132,6 +132,14 @@ def test_local_workers_give_the_same_result(monkeypatch):
     assert traceql.inspect(SYNTHETIC).to_dict() == expected
 
 
+def test_workers_run_the_parents_traceql_even_if_another_is_installed(monkeypatch, tmp_path):
+    expected = traceql.inspect(SYNTHETIC / "straggler").to_dict()
+    (tmp_path / "traceql.py").write_text("raise SystemExit('another version')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(engines, "_WORKERS_FROM_BYTES", 0)
+    assert traceql.inspect(SYNTHETIC / "straggler").to_dict() == expected
+
+
 CRASHING = """
 import os, pathlib
 from traceql.api.engines import run_task as real

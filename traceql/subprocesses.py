@@ -17,10 +17,15 @@ from pathlib import Path
 from typing import IO, Self
 
 _ATTEMPTS = 2
-_BOOT = (
-    "import sys, importlib; sys.path.append(sys.argv[1]); from traceql.subprocesses import serve; "
-    "serve(getattr(importlib.import_module(sys.argv[2]), sys.argv[3]))"
-)
+# Loads this very traceql, even if the worker's path has another first.
+_BOOT = """
+import importlib.machinery, importlib.util, sys
+sys.path.append(sys.argv[1])
+spec = importlib.machinery.PathFinder.find_spec("traceql", sys.argv[1:2])
+spec.loader.exec_module(sys.modules.setdefault("traceql", importlib.util.module_from_spec(spec)))
+from traceql.subprocesses import serve
+serve(getattr(importlib.import_module(sys.argv[2]), sys.argv[3]))
+"""
 Handler = Callable[[bytes], bytes | None]
 
 
