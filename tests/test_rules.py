@@ -182,7 +182,16 @@ def test_python_stacks_name_the_framework_and_its_flag(frames, flag, tmp_path):
             run.wait(30 * MS)
         work(run)
 
-    assert flag in finding(traceql.inspect(steps(body, body).write(tmp_path / "a.json")), "offload-dominated").fix
+    path = steps(body, body).write(tmp_path / "worker_process_7.json")  # Ray's name for a report of any framework
+    assert flag in finding(traceql.inspect(path), "offload-dominated").fix
+
+
+def test_a_ray_report_without_gpu_work_points_to_the_workers(tmp_path):
+    run = Scenario()
+    run.pause("wait_for_workers", MS)
+    result = traceql.inspect(run.write(tmp_path / "worker_process_7.1.sqlite"))
+    assert result.traces[0].frameworks == ["Ray"]
+    assert "open a GPU worker's" in finding(result, "empty-capture").fix
 
 
 def hidden_copy(run):

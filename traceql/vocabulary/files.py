@@ -16,7 +16,7 @@ _FRAMEWORKS = {
     "vLLM": r"\.async_llm\.|^dp\d+_pp\d+_tp\d+",
     "SGLang": r"-TP-\d+.*\.trace\.json",
     "slime/vime": r"^train_(overall|actor|log_probs)_rank_\d",
-    "verl": r"^worker_process_\d+",
+    "Ray": r"^worker_process_\d+",
 }
 
 

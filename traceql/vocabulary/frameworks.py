@@ -86,7 +86,8 @@ FRAMEWORKS = (
         fixes={
             "offload-dominated": "Set actor_rollout_ref.actor.fsdp_config.param_offload=False and "
             f"optimizer_offload=False, and rollout.free_cache_engine=False; actor and engine {_RESIDENT} them.",
-            "empty-capture": "Open a worker_process_* report, not the controller's, and check global_profiler.steps.",
+            "empty-capture": "Open a GPU worker's report, not that of the controller, whose pid verl logs; check "
+            "global_profiler.steps.",
         },
     ),
     Framework(
@@ -147,7 +148,8 @@ FRAMEWORKS = (
         step_marker=_frame("megatron/training/training", "train_step"),
         data=_label("batch-generator") + "|" + _frame("(megatron/|pretrain_)", "get_batch"),
         fixes={
-            "exposed-communication": "Try --overlap-grad-reduce, --overlap-param-gather and --tp-comm-overlap.",
+            "exposed-communication": "Try --overlap-grad-reduce and --tp-comm-overlap; with the distributed optimizer, "
+            "also --overlap-param-gather.",
             "offload-dominated/cpu-optimizer": "Drop --optimizer-cpu-offload if the GPU has room.",
             "data-loader": "Raise --num-workers.",
             "missing-rank": "Megatron records only the ranks in --profile-ranks.",
@@ -184,6 +186,13 @@ FRAMEWORKS = (
         fixes={
             "offload-dominated/one-way": 'Give device_map more GPU memory (max_memory) so that no layer is on "cpu" '
             'or "disk", or quantize the model.'
+        },
+    ),
+    Framework(
+        "Ray",  # known by the file's name alone
+        fixes={
+            "empty-capture/cpu-only": "Every traced actor writes a report, even one without a GPU such as verl's "
+            "controller; open a GPU worker's."
         },
     ),
 )
