@@ -153,3 +153,27 @@ def test_a_write_ahead_export_gains_no_files(tmp_path):
     with closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA journal_mode = WAL")
     assert (traceql.load(path).kernels.height, list(tmp_path.iterdir())) == (12, [path])
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_whole_events_and_pairs_mix_within_a_frame(indent, tmp_path):
+    host = {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 1, "tid": 1}
+    gpu = {"cat": "kernel", "name": 'a"\0b', "pid": 0, "tid": 7}
+    events = [
+        host | {"ph": "X", "ts": " 10.5 ", "dur": "1", "args": {"correlation": 1}},
+        host | {"ph": "B", "ts": 12.5, "args": {"correlation": 2}},
+        {"ph": "E", "pid": 1, "tid": 1, "ts": 13.5},
+        gpu | {"ph": "X", "ts": 20.5, "dur": 1, "args": {"correlation": 1}},
+        gpu | {"ph": "B", "ts": 22.5, "args": {"correlation": 2}},
+        {"ph": "E", "pid": 0, "tid": 7, "ts": 25.5},
+        host | {"ph": "X", "ts": "1 2", "dur": [1, 2], "args": {"correlation": 3}},
+    ]
+    (path := tmp_path / "mixed.json").write_text(json.dumps({"traceEvents": events}, indent=indent))
+    trace = traceql.load(path)
+    calls, kernels = (
+        frame.select("correlation", "start_ns", "end_ns").sort("correlation").rows()
+        for frame in (trace.api_calls, trace.kernels)
+    )
+    assert calls == [(1, 0, 1000), (2, 2000, 3000), (3, None, None)]
+    assert kernels == [(1, 10_000, 11_000), (2, 12_000, 15_000)]
+    assert set(trace.kernels["name"]) == {gpu["name"]}
