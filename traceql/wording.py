@@ -13,9 +13,9 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def path_label(path: str) -> str:
-    """A path as valid Unicode, which a file's name need not be."""
-    return path.encode(errors="replace").decode()
+def valid_unicode(text: str) -> str:
+    """Without the lone surrogates that a file's name or a JSON string can hold."""
+    return text.encode(errors="replace").decode()
 
 
 def shorten(text: str, width: int = 80) -> str:

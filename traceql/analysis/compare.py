@@ -9,7 +9,7 @@ from traceql.analysis.timers import UNKNOWN_IN_LOGS
 from traceql.analysis.trace import Analysis
 from traceql.settings import Thresholds
 from traceql.summary import PARTS, ComparisonReport, Finding, KernelChange, RunSummary, Verdict
-from traceql.wording import listing, path_label, plural
+from traceql.wording import listing, plural, valid_unicode
 
 _MOST_KERNELS = 20
 
@@ -41,7 +41,7 @@ def compare_runs(before: Analysis, after: Analysis, findings: tuple[list[Finding
 def _run(analysis: Analysis) -> RunSummary:
     steady = analysis.main.steady
     return RunSummary(
-        path=path_label(analysis.recording.path),
+        path=valid_unicode(analysis.recording.path),
         format=analysis.meta.format,
         gpus=analysis.meta.gpus,
         steps=steady.height,

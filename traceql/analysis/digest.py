@@ -27,7 +27,7 @@ from traceql.summary import (
     TraceSummary,
 )
 from traceql.vocabulary import host
-from traceql.wording import path_label
+from traceql.wording import valid_unicode
 
 _TOP_KERNELS = 5
 _KEPT_STEPS = 200
@@ -50,7 +50,7 @@ def digest(analysis: Analysis, findings: list[Finding]) -> Digest:
     copied = dict(frames["copies"].group_by("direction").agg(pl.sum("bytes")).rows())
     first, last = analysis.span
     summary = TraceSummary(
-        path=path_label(analysis.recording.path),
+        path=valid_unicode(analysis.recording.path),
         format=meta.format,
         rank=meta.rank,
         world_size=meta.world_size,

@@ -95,7 +95,7 @@ def _closing(activity: Activity, rows: pl.DataFrame) -> Markers | None:
     rows = _on_one_thread(rows, one_family=False)
     if rows.is_empty() or activity.span is None:
         return None
-    between = rows.select(start_ns=END, end_ns=START.shift(-1)).drop_nulls().filter(END >= START)
+    between = intervals.gaps(rows).filter(END >= START)
     if between.height == rows.height - 1 > 0:
         events = activity.launches if len(activity.launches) else activity.model_ops["start_ns"]
         own = intervals.union(activity.annotations(host.OPTIMIZER_WORK))

@@ -9,6 +9,7 @@ from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.phases import OFFLOAD_PHASES, PHASE
 from traceql.analysis.process import Process
 from traceql.analysis.steps import DURATION, IDLE
+from traceql.analysis.tables import BYTES_IN_USE
 from traceql.analysis.trace import Analysis
 from traceql.names import each, per_name, readable_name
 from traceql.summary import Finding
@@ -125,7 +126,7 @@ def utilization(analysis: Analysis) -> dict[int | None, pl.DataFrame]:
 def memory_curves(analysis: Analysis) -> pl.DataFrame:
     """The allocator's highest values among neighbouring samples, by device."""
     samples = analysis.frames["memory"].drop_nulls("time_ns").sort("time_ns", maintain_order=True)
-    used = pl.col("allocated_bytes").fill_null(pl.col("bytes").cum_sum().over("pid", "device"))
+    used = BYTES_IN_USE.over("pid", "device")
     groups = samples.with_columns(used, _bucket(samples.height)).group_by(
         "pid", "device", "bucket", maintain_order=True
     )

@@ -15,6 +15,7 @@ from traceql.recording import widened
 
 _LONGEST_GAPS = 100
 TOTAL = pl.col("total_ns")
+BYTES_IN_USE = pl.col("allocated_bytes").fill_null(pl.col("bytes").cum_sum())  # of one device's samples, in order
 
 
 def _totals(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
@@ -125,12 +126,11 @@ def bandwidth(analysis: Analysis) -> pl.DataFrame:
 
 def peak_memory(analysis: Analysis) -> pl.DataFrame:
     """The allocator's peaks by device, and when the allocated peak fell."""
-    used = pl.col("allocated_bytes").fill_null(pl.col("bytes").cum_sum())
     peaks = analysis.frames["memory"].sort("time_ns", maintain_order=True).group_by("pid", "device")
     rows = peaks.agg(
-        allocated_bytes=used.max(),
+        allocated_bytes=BYTES_IN_USE.max(),
         reserved_bytes=pl.max("reserved_bytes"),
-        time_ns=pl.col("time_ns").get(used.arg_max()),
+        time_ns=pl.col("time_ns").get(BYTES_IN_USE.arg_max()),
     )
     return widened(rows).sort("pid", "device")
 

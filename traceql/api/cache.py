@@ -25,7 +25,7 @@ from traceql.readers.identify import REPORT_SUFFIXES
 from traceql.readers.source import STDIN, expanded_size
 from traceql.settings import Settings
 from traceql.summary import Digest
-from traceql.wording import path_label
+from traceql.wording import valid_unicode
 
 if TYPE_CHECKING:
     from traceql.recording import Recording
@@ -86,7 +86,7 @@ class Entry:
                 stored = (path := self._digest_path(settings)).read_bytes()
                 if zlib.crc32(stored[4:]) == int.from_bytes(stored[:4]):
                     digest = msgspec.msgpack.decode(stored[4:], type=Digest)
-                    digest.summary.path = path_label(self._path)
+                    digest.summary.path = valid_unicode(self._path)
                     _mark_used(path)
                     return digest
         return None

@@ -11,7 +11,7 @@ from traceql.api.trace import Trace, analysis_of
 from traceql.detectors import trace_findings
 from traceql.errors import UsageError
 from traceql.summary import ComparisonReport, FileError, Finding, KernelChange, Verdict
-from traceql.wording import path_label
+from traceql.wording import valid_unicode
 
 
 class Comparison:
@@ -131,4 +131,4 @@ def _refuse_empty(path: str, findings: list[Finding]) -> None:
             message = (
                 f"It is an empty capture ({finding.cause}) and cannot be compared; `traceql inspect` gives the fix."
             )
-            raise failure(FileError(path_label(path), message))
+            raise failure(FileError(valid_unicode(path), message))

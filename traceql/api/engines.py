@@ -15,7 +15,7 @@ from traceql.errors import UsageError
 from traceql.readers.source import Progress, expanded_size
 from traceql.settings import Settings
 from traceql.summary import Digest, FileError
-from traceql.wording import path_label
+from traceql.wording import valid_unicode
 
 Engine = Literal["local", "ray"]
 _WORKERS_FROM_BYTES = 64 << 20
@@ -79,7 +79,7 @@ def reduce_files(paths: list[str], settings: Settings, reading: Reading) -> list
     elif sum(expanded_size(path) + _FILE_OVERHEAD_BYTES for path in files) >= _WORKERS_FROM_BYTES and len(files) > 1:
         answers = _run_locally(tasks, _worker_count(files))
     for index, packed in enumerate(answers):
-        answer, label = msgspec.msgpack.decode(packed or b"", type=_Answer), path_label(files[index])
+        answer, label = msgspec.msgpack.decode(packed or b"", type=_Answer), valid_unicode(files[index])
         if answer.digest:
             answer.digest.summary.path = label
         results[files[index]] = answer.digest or FileError(label, answer.error)

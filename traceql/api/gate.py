@@ -9,10 +9,9 @@ from traceql.api.engines import Reading, reduce_files
 from traceql.api.jobs import assemble
 from traceql.api.paths import PathLike, find_traces
 from traceql.detectors import require_rule
-from traceql.errors import UsageError
 from traceql.settings import Settings
 from traceql.summary import COUNTED, DIRECTIONS, Digest, Failure, FileError, Finding, Report, TraceSummary
-from traceql.wording import duration, path_label, plural, shorten
+from traceql.wording import duration, plural, shorten, valid_unicode
 
 _NAME_STEPS = "Mark the steps, or name their range with --step."
 
@@ -24,8 +23,6 @@ def check_paths(
         require_rule(rule)
     baseline = read_baseline(settings.baseline) if settings.baseline else None
     paths, errors = find_traces(arguments, settings.exclude)
-    if not paths and not errors:
-        raise UsageError("No path was given; name a trace, a directory or a glob.")
     glanced = dict(_glance(paths)) if quick and not _needs_whole_trace(settings) else {}
     rest = [path for path in paths if path not in glanced]
     reduced = reduce_files(rest, settings, reading) if rest else []
@@ -51,7 +48,7 @@ def _glance(paths: list[str]) -> Iterator[tuple[str, Digest]]:
     for path in paths:
         if found := format_if_has_kernel(path):
             summary = TraceSummary(
-                path=path_label(path),
+                path=valid_unicode(path),
                 format=found,
                 quick=True,
                 complete=False,

@@ -136,7 +136,7 @@ def inspect(
         return _of_analyses([analysis_of(one, step, cache=cache) for one in each_trace(sources)], settings)
     result = inspect_paths(paths, settings, Reading(cache=cache, engine=engine, address=address), hold=True)
     if not result.traces:
-        raise failure(result.errors[0]) if result.errors else UsageError("No path was given; name a trace.")
+        raise failure(result.errors[0])
     return result
 
 

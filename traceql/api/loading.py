@@ -9,7 +9,7 @@ from traceql.readers import read
 from traceql.readers.source import Progress
 from traceql.settings import Settings
 from traceql.summary import Digest, FileError
-from traceql.wording import path_label, shorten
+from traceql.wording import shorten, valid_unicode
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
@@ -35,7 +35,7 @@ def load_analysis(
     try:
         analysis = _analyse(path, settings, entry, progress, launch_shapes=launch_shapes, keep_frames=True)
     except TraceError as error:
-        raise failure(FileError(path_label(path), str(error))) from None
+        raise failure(FileError(valid_unicode(path), str(error))) from None
     if entry.is_cacheable:
         trim()
     return analysis
@@ -58,13 +58,13 @@ def reduce_file(
     try:
         digest = digest_of(_analyse(path, settings, entry, progress, launch_shapes=False, keep_frames=keep_frames))
     except TraceError as error:
-        return FileError(path_label(path), str(error))
+        return FileError(valid_unicode(path), str(error))
     except MemoryError:
-        return FileError(path_label(path), "It does not fit in memory; record fewer steps, or use a larger machine.")
+        return FileError(valid_unicode(path), "It does not fit in memory; record fewer steps, or use a larger machine.")
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in Polars is no Exception
-        return FileError(path_label(path), unexpected(error))
+        return FileError(valid_unicode(path), unexpected(error))
     entry.store_digest(settings, digest)
     return digest
 

@@ -11,7 +11,7 @@ from traceql.errors import TraceError, UsageError
 from traceql.readers.identify import REPORT_SUFFIXES, belongs_in_listing, is_export
 from traceql.readers.source import STDIN
 from traceql.summary import FileError
-from traceql.wording import path_label, printable
+from traceql.wording import printable, valid_unicode
 
 PathLike = str | os.PathLike[str]
 
@@ -28,13 +28,15 @@ def find_traces(arguments: Iterable[PathLike], exclude: Iterable[str] = ()) -> t
         try:
             paths = _expand(argument)
         except TraceError as error:
-            errors.append(FileError(path_label(argument), str(error)))
+            errors.append(FileError(valid_unicode(argument), str(error)))
             continue
         excluded = argument
         for path in filter(wanted, paths):
             found.setdefault(os.path.realpath(path), path)
     if excluded is not None and not found:
-        errors.append(FileError(path_label(excluded), "Every trace is excluded; loosen --exclude."))
+        errors.append(FileError(valid_unicode(excluded), "Every trace is excluded; loosen --exclude."))
+    if not found and not errors:
+        raise UsageError("No path was given; name a trace, a directory or a glob.")
     return list(found.values()), errors
 
 
@@ -99,8 +101,6 @@ def all_traces(arguments: Iterable[PathLike]) -> list[str]:
     paths, errors = find_traces(arguments)
     if errors:
         raise failure(errors[0])
-    if not paths:
-        raise UsageError("No path was given; name a trace, a directory or a glob.")
     return paths
 
 

@@ -11,7 +11,7 @@ from traceql.api.inspection import Inspection, Sources, each_trace
 from traceql.api.trace import analysis_of
 from traceql.errors import UsageError
 from traceql.schema import FRAMES
-from traceql.wording import path_label, shorten
+from traceql.wording import shorten, valid_unicode
 
 TABLE_NAMES = (*FRAMES, "steps", *TABLES)
 
@@ -30,7 +30,7 @@ def tables_of(analyses: Iterable[Analysis], names: list[str], *, several: bool) 
     """Each table over all the traces; with `several`, rows say their `rank` and `path`."""
     parts: dict[str, list[pl.DataFrame]] = {name: [] for name in names}
     for analysis in analyses:
-        origin = {"rank": pl.lit(analysis.meta.rank, pl.Int64), "path": pl.lit(path_label(analysis.recording.path))}
+        origin = {"rank": pl.lit(analysis.meta.rank, pl.Int64), "path": pl.lit(valid_unicode(analysis.recording.path))}
         for name in names:
             parts[name].append(_table(analysis, name).with_columns(**(origin if several else {})))
     tables = {name: pl.concat(frames, how="vertical_relaxed") for name, frames in parts.items()}

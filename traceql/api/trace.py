@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from traceql.api.loading import digest_of, load_analysis
+from traceql.api.loading import load_analysis
 from traceql.api.paths import PathLike, one_trace
 from traceql.errors import UsageError
 from traceql.settings import Settings, check_pattern, load_settings
@@ -98,9 +98,10 @@ class Trace:
         return f"Trace({self.path!r}, format={self.format!r}{', ' if counts else ''}{counts})"
 
     def _repr_html_(self) -> str:
+        from traceql.analysis.digest import digest
         from traceql.reports.html import trace_fragment
 
-        return trace_fragment(digest_of(self._analysis).summary)
+        return trace_fragment(digest(self._analysis, findings=[]).summary)
 
 
 def load(path: PathLike, *, step: str | None = None, cache: bool = True) -> Trace:

@@ -6,6 +6,7 @@ findings. Modules whose names start with an underscore are shared parts.
 
 import importlib
 import pkgutil
+from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
 
 
+@cache
 def rule_names() -> list[str]:
     return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.name[0] != "_")
 

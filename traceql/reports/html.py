@@ -9,7 +9,6 @@ from traceql.summary import ComparisonReport, Report, StepSummary, TraceSummary
 from traceql.wording import percent, plural, printable
 
 _LEVELS = {"error": "#C62828", "warning": "#B36B00", "note": "#0072B2", "ok": "#00805D"}
-_VERDICTS = {"faster": "ok", "slower": "error", "same": "note", "unsure": "warning"}
 _CELL = "text-align:left;padding:2px 16px 2px 0;overflow-wrap:anywhere"
 _LISTED = 200
 
@@ -101,7 +100,7 @@ def inspection_fragment(report: Report) -> str:
 def comparison_fragment(report: ComparisonReport) -> str:
     rows = phrases.comparison_rows(report, kernels=20)
     return _wrapped(
-        _headline("", _VERDICTS[report.verdict], phrases.comparison_headline(report)),
+        _headline("", phrases.VERDICT_LEVELS[report.verdict], phrases.comparison_headline(report)),
         f"<div>{escape(report.before.path)} &rarr; {escape(report.after.path)}</div>",
         table(phrases.COMPARISON_HEADER, rows) if rows else "",
         *(f"<p>{escape(note)}</p>" for note in phrases.comparison_notes(report)),

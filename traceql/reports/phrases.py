@@ -15,6 +15,7 @@ COLOURS = {
     "data": "#E69F00",
     "other": "#999999",
 }
+VERDICT_LEVELS = {"faster": "ok", "slower": "error", "same": "note", "unsure": "warning"}
 _FORMATS = {"chrome": "Chrome trace", "nsys": "nsys export", "log": "log"}
 
 

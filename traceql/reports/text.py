@@ -135,8 +135,8 @@ def check_text(screen: Screen, report: Report) -> None:
         paths = list(dict.fromkeys(failure.path or "job" for failure in failures))
         for path in paths[:5]:
             screen.line((check, STYLES["error"]), f": {path}")
-        if paths[5:]:
-            owners = [trace for trace in report.traces if trace.path in set(paths[5:])]
+        if others := set(paths[5:]):
+            owners = [trace for trace in report.traces if trace.path in others]
             screen.paragraph(f"and {len(owners):,} more: {label_of(owners, report.traces)}")
         for message in dict.fromkeys(f.message for f in failures if f.path == failures[0].path):
             screen.paragraph(message, "  ")

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 _HEADINGS = {"communication": "comm", "weight_sync": "sync"}
 _MARKS = {"idle": "idle", "lost": "lost kernels", "warmup": "warm-up", "outlier": "outlier"}
-_VERDICT_STYLES = {"faster": "ok", "slower": "error", "same": "note", "unsure": "warning"}
 _SHOWN_ROWS = 1000
 
 
@@ -64,7 +63,7 @@ def frame_csv(frame: "pl.DataFrame", *, for_terminal: bool) -> str:
 
 
 def comparison_text(screen: Screen, report: ComparisonReport) -> None:
-    screen.line((phrases.comparison_headline(report), STYLES[_VERDICT_STYLES[report.verdict]]))
+    screen.line((phrases.comparison_headline(report), STYLES[phrases.VERDICT_LEVELS[report.verdict]]))
     if rows := phrases.comparison_rows(report):
         screen.line()
         screen.table(phrases.COMPARISON_HEADER, rows, left=(0,))

@@ -19,7 +19,7 @@ def read_chrome(source: Source) -> "Recording":
     document = Document(source)
     with decoder_for(source) as decode:
         lines = document.lines(decode)
-        first = next(lines, b"")  # sets the workers going while Polars is imported
+        first = next(lines)  # sets the workers going while Polars is imported
         from traceql.readers.chrome.frames import build_recording
 
         return build_recording(document, first, lines)

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from traceql.vocabulary.host import ANNOTATION
+from traceql.wording import valid_unicode
 
 # Most events are whole ones on the host. They get short lines, in a section of their own, which parse twice as fast.
 SECTION_BREAK = b"\0"
@@ -148,7 +149,7 @@ def _line_start(
 
 def _escaped(text: Any) -> bytes:
     """JSON's escapes keep tabs and line breaks out of a line."""
-    return b"" if text is None else msgspec.json.encode(str(text).encode(errors="replace").decode())[1:-1]
+    return b"" if text is None else msgspec.json.encode(valid_unicode(str(text)))[1:-1]
 
 
 @lru_cache(maxsize=4096)

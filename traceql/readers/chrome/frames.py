@@ -42,23 +42,25 @@ def build_recording(document: Document, first: bytes, lines: Iterator[bytes]) ->
     return Recording.of(document.source.path, meta, shifted)
 
 
-def _batches(sections: Iterator[bytes]) -> Iterator[pl.DataFrame]:
+def _batches(lines: Iterator[bytes]) -> Iterator[pl.DataFrame]:
     pending = [(bytearray(), _SHORT_LINE), (bytearray(), _LONG_LINE)]
-    for text in chain(sections, [None]):
-        for (batch, line), part in zip(pending, (text or SECTION_BREAK).split(SECTION_BREAK), strict=True):
-            batch += part
-            if len(batch) > (0 if text is None else BATCH_BYTES):
-                yield _parse("\t".join(line).encode() + b"\n" + batch, line)
+    for text in lines:
+        for (batch, schema), section in zip(pending, text.split(SECTION_BREAK), strict=True):
+            batch += section
+            if len(batch) > BATCH_BYTES:
+                yield _parse(batch, schema)
                 batch.clear()
+    yield from (_parse(batch, schema) for batch, schema in pending if batch)
 
 
-def _parse(batch: bytes, line: Mapping[str, pl.DataType]) -> pl.DataFrame:
+def _parse(batch: bytearray, schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
+    text = "\t".join(schema).encode() + b"\n" + batch
     rows = pl.read_csv(
-        batch, separator="\t", quote_char=None, schema=line, ignore_errors=True, truncate_ragged_lines=True
+        text, separator="\t", quote_char=None, schema=schema, ignore_errors=True, truncate_ragged_lines=True
     )
     start, length = (pl.col(column).to_physical().cast(pl.Int64, strict=False) for column in ("ts", "dur"))
     rows = rows.with_columns(
-        pl.col(column for column in COLLECTIVE_FIELDS if column in line).cast(pl.Categorical),
+        pl.col(column for column in COLLECTIVE_FIELDS if column in schema).cast(pl.Categorical),
         name=pl.col("name").fill_null("").cast(pl.Categorical),
         start_ns=start,
         end_ns=start + length.clip(-1, 2**61),

@@ -6,6 +6,7 @@ from traceql.readers.chrome.events import as_integer
 from traceql.readers.chrome.layout import Document
 from traceql.recording import Metadata
 from traceql.vocabulary.messages import about_gpu_tracing
+from traceql.wording import valid_unicode
 
 _LOGS = ("ERROR", "WARNING", "INFO")
 
@@ -20,9 +21,9 @@ def read_metadata(document: Document) -> tuple[Metadata, int | None]:
         format="chrome",
         rank=rank if rank is not None and rank >= 0 else None,
         world_size=as_integer(distributed.get("world_size")),
-        gpus=sorted({_valid(device["name"]) for device in devices if device.get("name")}),
+        gpus=sorted({valid_unicode(str(device["name"])) for device in devices if device.get("name")}),
         gpu_visible=bool(devices) if devices or "schemaVersion" in keys else None,
-        messages=about_gpu_tracing(_valid(line) for log in _LOGS for line in _as_list(keys.get(log))),
+        messages=about_gpu_tracing(valid_unicode(str(line)) for log in _LOGS for line in _as_list(keys.get(log))),
         damage=document.damage(),
         lost_events=document.lost_events,
         lost_bytes=document.lost_bytes,
@@ -32,7 +33,3 @@ def read_metadata(document: Document) -> tuple[Metadata, int | None]:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _valid(value: Any) -> str:
-    return str(value).encode(errors="replace").decode()

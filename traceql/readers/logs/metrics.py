@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from traceql.errors import TraceError
 from traceql.readers.logs.lines import LONGEST_SECONDS, NUMBER, Line, Log, Pass, Timer
 from traceql.version import JSON_LINES_VERSION
+from traceql.wording import valid_unicode
 
 _TRL_PREFIX = "profiling/Time taken: "
 _TRL_OUTER = (r"\.training_step$", r"\.(_prepare_inputs|compute_loss)$", r"\.(_generate_and_score\w+|compute_loss)$")
@@ -105,7 +106,7 @@ def _json_timers(lines: list[Line]) -> Iterator[tuple[int, int | None, Timer]]:
     for index, line in enumerate(lines):
         try:
             record = json.loads(line.text) if line.text.startswith("{") else {}
-            name, seconds = record["name"].encode(errors="replace").decode(), float(record["seconds"])
+            name, seconds = valid_unicode(record["name"]), float(record["seconds"])
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             continue
         if record.get("version", JSON_LINES_VERSION) != JSON_LINES_VERSION:
@@ -113,11 +114,7 @@ def _json_timers(lines: list[Line]) -> Iterator[tuple[int, int | None, Timer]]:
         step, within = record.get("step"), record.get("within")
         if 0 <= seconds < LONGEST_SECONDS:
             number = step if isinstance(step, int) and abs(step) < 2**62 else None
-            yield (
-                index,
-                number,
-                Timer(name, seconds, within.encode(errors="replace").decode() if isinstance(within, str) else None),
-            )
+            yield index, number, Timer(name, seconds, valid_unicode(within) if isinstance(within, str) else None)
 
 
 def trl(lines: list[Line]) -> Log:
