@@ -3,7 +3,7 @@ BIN := .venv/bin
 NSYS := .tools/nsys/nsight-compute-2026.1.0/host/target-linux-x64/nsys
 export PATH := $(PATH):$(abspath $(dir $(NSYS)))
 
-.PHONY: demo test lint notebooks recipes fuzz bench docs fixtures nsys
+.PHONY: demo test lint notebooks recipes fuzz bench docs snapshots fixtures nsys
 
 demo: .venv/.base
 	$(BIN)/traceql inspect fixtures/synthetic/idle-window.sqlite fixtures/synthetic/rl-offload.json.gz
@@ -35,6 +35,9 @@ bench: .venv/.base nsys
 
 docs: .venv/.base
 	$(BIN)/python -m docs.generate
+
+snapshots: .venv/.dev
+	UPDATE_SNAPSHOTS=1 $(BIN)/pytest -q tests/test_snapshots.py
 
 fixtures: .venv/.dev nsys
 	$(BIN)/python -m fixtures.stories

@@ -19,6 +19,7 @@ from fixtures import stories
 from fixtures.scenario import MS, Scenario
 from tests.conftest import ROOT, SYNTHETIC, TRACEQL, spawn
 from traceql.cli import shared
+from traceql.detectors import rule_names
 
 HEALTHY, EMPTY, OFFLOAD = (SYNTHETIC / name for name in ("healthy.json.gz", "idle-window.sqlite", "rl-offload.json.gz"))
 
@@ -215,7 +216,7 @@ def test_pytest_helpers_show_the_cause_and_the_fix():
 
 
 def test_explain(cli):
-    assert len([line for line in cli("explain").out.splitlines() if line[0] != " "]) == 11
+    assert [line.split()[0] for line in cli("explain").out.splitlines() if line[0] != " "] == rule_names()
     assert "idle-window" in cli("explain", "empty-capture").out
     wrong = cli("explain", "../x")
     assert (wrong.code, "idle-spin" in wrong.err) == (2, True)
