@@ -8,11 +8,11 @@ import msgspec
 
 import traceql
 from traceql import settings
-from traceql.analysis.steps import STEP_COLUMNS
+from traceql.analysis.steps.tiling import STEP_COLUMNS
 from traceql.analysis.tables import TABLES
 from traceql.detectors import explanation, rule_names
-from traceql.schema import FRAMES
-from traceql.summary import ComparisonReport, Report
+from traceql.model.frames import FRAMES
+from traceql.model.summary import ComparisonReport, Report
 from traceql.vocabulary import FRAMEWORKS
 
 DOCS = Path(__file__).parent

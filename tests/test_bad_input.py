@@ -18,7 +18,7 @@ from fixtures import stories
 from fixtures.scenario import MS
 from tests import fuzzing
 from tests.conftest import TRACEQL, finding, found, spawn
-from traceql.api import cache
+from traceql.running import cache
 
 DAMAGED = [("incomplete-capture", "error", "damaged-file")]
 

@@ -14,7 +14,7 @@ import traceql
 from fixtures import stories
 from tests.conftest import TRACEQL, spawn, without_paths
 from traceql.readers.chrome import chunks, pool
-from traceql.schema import EVENT_FRAMES
+from traceql.model.frames import EVENT_FRAMES
 
 
 @pytest.fixture

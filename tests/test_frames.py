@@ -16,7 +16,7 @@ from fixtures import stories
 from fixtures.scenario import MS, US, Scenario
 from tests.conftest import ROOT, SYNTHETIC, found, without_paths
 from traceql.api.sql import TABLE_NAMES
-from traceql.schema import EVENT_FRAMES, FRAMES
+from traceql.model.frames import EVENT_FRAMES, FRAMES
 
 HEALTHY, OFFLOAD = SYNTHETIC / "healthy.json.gz", SYNTHETIC / "rl-offload.json.gz"
 

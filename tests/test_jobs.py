@@ -12,7 +12,7 @@ import traceql
 from fixtures import stories
 from fixtures.scenario import MS, S, Scenario
 from tests.conftest import SYNTHETIC, TRACEQL, finding, spawn
-from traceql.api import engines, ray_engine
+from traceql.running import engines, ray_engine
 
 
 def job(runs, directory="job", suffix="json"):
@@ -142,7 +142,7 @@ def test_workers_run_the_parents_traceql_even_if_another_is_installed(monkeypatc
 
 CRASHING = """
 import os, pathlib
-from traceql.api.engines import run_task as real
+from traceql.running.engines import run_task as real
 
 def run_task(message):
     if b"rank3" in message or (b"rank5" in message and not os.path.exists({flag!r})):
@@ -157,7 +157,7 @@ def run_task(message):
 def test_a_worker_that_dies_is_retried_then_reported_for_its_file_alone(engine, tmp_path):
     (tmp_path / "crashing.py").write_text(CRASHING.format(flag=str(tmp_path / "died-once")))
     script = (
-        "import sys, crashing, traceql; from traceql.api import engines\n"
+        "import sys, crashing, traceql; from traceql.running import engines\n"
         "engines._WORKERS_FROM_BYTES, engines.run_task = 0, crashing.run_task\n"
         "result = traceql.inspect(sys.argv[1], engine=sys.argv[2])\n"
         "print([trace.rank for trace in result.traces], *(error.message for error in result.errors))"

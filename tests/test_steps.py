@@ -4,7 +4,7 @@ import traceql
 from fixtures import stories
 from fixtures.scenario import MS, US, Scenario
 from tests.conftest import finding, found
-from traceql.schema import EVENT_FRAMES
+from traceql.model.frames import EVENT_FRAMES
 
 
 def loop(names, body=lambda run: run.kernel(10 * MS)):

@@ -6,8 +6,8 @@ Names are imported on first use, so that `traceql.capture` and `traceql --help` 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from traceql.errors import TraceError
-from traceql.version import __version__
+from traceql.model.errors import TraceError
+from traceql.model.version import __version__
 
 if TYPE_CHECKING:
     from traceql import capture, plots, testing
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from traceql.api.inspection import Inspection, inspect
     from traceql.api.sql import query
     from traceql.api.trace import Trace, load
-    from traceql.summary import Finding
+    from traceql.model.summary import Finding
 
 __all__ = [
     "Comparison",
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "Comparison": "api.comparison",
     "compare": "api.comparison",
-    "Finding": "summary",
+    "Finding": "model.summary",
     "Inspection": "api.inspection",
     "inspect": "api.inspection",
     "query": "api.sql",

@@ -2,14 +2,14 @@
 
 from traceql.api.gate import judged
 from traceql.api.inspection import Inspection, inspect
-from traceql.api.paths import PathLike
+from traceql.running.paths import PathLike
 from traceql.api.trace import Trace
 from traceql.detectors import require_rule
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.reports.phrases import title
-from traceql.settings import Settings
-from traceql.summary import FileError
-from traceql.wording import printable
+from traceql.model.settings import Settings
+from traceql.model.summary import FileError
+from traceql.model.wording import printable
 
 __all__ = ["assert_has_kernels", "assert_no_findings", "assert_not_slower"]
 

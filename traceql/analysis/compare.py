@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from traceql.analysis.activity import IS_LAUNCHED_WORK
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK
 from traceql.analysis.digest import kernel_totals, median_ns
 from traceql.analysis.statistics import ratio_interval
-from traceql.analysis.timers import UNKNOWN_IN_LOGS
+from traceql.analysis.steps.timed import UNKNOWN_IN_LOGS
 from traceql.analysis.trace import Analysis
-from traceql.settings import Thresholds
-from traceql.summary import PARTS, ComparisonReport, Finding, KernelChange, RunSummary, Verdict
-from traceql.wording import listing, plural, valid_unicode
+from traceql.model.settings import Thresholds
+from traceql.model.summary import PARTS, ComparisonReport, Finding, KernelChange, RunSummary, Verdict
+from traceql.model.wording import listing, plural, valid_unicode
 
 _MOST_KERNELS = 20
 

@@ -8,12 +8,12 @@ import polars as pl
 from traceql.analysis import intervals
 from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.lexicon import any_of
-from traceql.analysis.process import Process
-from traceql.analysis.steps import DURATION, IDLE
-from traceql.analysis.timers import UNKNOWN_IN_LOGS
+from traceql.analysis.steps.process import Process
+from traceql.analysis.steps.tiling import DURATION, IDLE
+from traceql.analysis.steps.timed import UNKNOWN_IN_LOGS
 from traceql.analysis.trace import Analysis
-from traceql.names import Named, readable_name, search
-from traceql.summary import (
+from traceql.model.names import Named, readable_name, search
+from traceql.model.summary import (
     COUNTED,
     DIRECTIONS,
     PARTS,
@@ -27,7 +27,7 @@ from traceql.summary import (
     TraceSummary,
 )
 from traceql.vocabulary import host
-from traceql.wording import valid_unicode
+from traceql.model.wording import valid_unicode
 
 _TOP_KERNELS = 5
 _KEPT_STEPS = 200

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import polars as pl
 
-from traceql.names import search
-from traceql.settings import Names
+from traceql.model.names import search
+from traceql.model.settings import Names
 from traceql.vocabulary import COLLECTIVE_KERNEL, FRAMEWORKS, GENERIC, Framework
 
 

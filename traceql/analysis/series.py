@@ -3,16 +3,16 @@
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_COMMUNICATION, IS_COMPUTE, KIND
-from traceql.analysis.breakdown import PART_COLUMNS
+from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, KIND
+from traceql.analysis.steps.breakdown import PART_COLUMNS
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.phases import OFFLOAD_PHASES, PHASE
-from traceql.analysis.process import Process
-from traceql.analysis.steps import DURATION, IDLE
+from traceql.analysis.steps.phases import OFFLOAD_PHASES, PHASE
+from traceql.analysis.steps.process import Process
+from traceql.analysis.steps.tiling import DURATION, IDLE
 from traceql.analysis.tables import BYTES_IN_USE
 from traceql.analysis.trace import Analysis
-from traceql.names import each, per_name, readable_name
-from traceql.summary import Finding
+from traceql.model.names import each, per_name, readable_name
+from traceql.model.summary import Finding
 
 _BARS = 16_000
 _LANES = 32

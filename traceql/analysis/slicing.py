@@ -8,9 +8,9 @@ import polars as pl
 from traceql.analysis import intervals
 from traceql.analysis.intervals import END, START
 from traceql.analysis.trace import Analysis
-from traceql.errors import UsageError
-from traceql.recording import Recording
-from traceql.schema import EVENT_FRAMES, GPU_FRAMES, HOST_FRAMES
+from traceql.model.errors import UsageError
+from traceql.model.recording import Recording
+from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES, HOST_FRAMES
 
 
 def _with(analysis: Analysis, frames: dict[str, pl.DataFrame], first_step_start_ns: int | None = None) -> Recording:

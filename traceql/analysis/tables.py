@@ -5,13 +5,13 @@ from collections.abc import Callable
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import KIND
-from traceql.analysis.host_time import doing_at, gpu_gaps
+from traceql.analysis.tree.activity import KIND
+from traceql.analysis.steps.host_time import doing_at, gpu_gaps
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.process import Process
+from traceql.analysis.steps.process import Process
 from traceql.analysis.trace import Analysis
-from traceql.names import each, kernel_class, readable_name
-from traceql.recording import widened
+from traceql.model.names import each, kernel_class, readable_name
+from traceql.model.recording import widened
 
 _LONGEST_GAPS = 100
 TOTAL = pl.col("total_ns")

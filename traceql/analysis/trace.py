@@ -5,13 +5,13 @@ from functools import cached_property
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import Activity
+from traceql.analysis.tree.activity import Activity
 from traceql.analysis.lexicon import Lexicon
-from traceql.analysis.process import Process
-from traceql.names import Named, collective_kind, each, per_name, qualified_name, search, short_name
-from traceql.recording import Recording, widened
-from traceql.schema import EVENT_FRAMES, GPU_FRAMES
-from traceql.settings import Settings
+from traceql.analysis.steps.process import Process
+from traceql.model.names import Named, collective_kind, each, per_name, qualified_name, search, short_name
+from traceql.model.recording import Recording, widened
+from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.settings import Settings
 
 
 class Analysis:

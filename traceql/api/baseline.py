@@ -4,10 +4,10 @@ from pathlib import Path
 
 import msgspec
 
-from traceql.atomic import write_output
-from traceql.errors import UsageError
-from traceql.summary import Digest, TraceSummary
-from traceql.wording import printable
+from traceql.system.atomic import write_output
+from traceql.model.errors import UsageError
+from traceql.model.summary import Digest, TraceSummary
+from traceql.model.wording import printable
 
 FORMAT_VERSION = 1
 

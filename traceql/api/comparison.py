@@ -6,12 +6,12 @@ import msgspec
 
 from traceql.analysis.compare import compare_runs
 from traceql.analysis.trace import Analysis
-from traceql.api.paths import PathLike, all_traces, failure
+from traceql.running.paths import PathLike, all_traces, failure
 from traceql.api.trace import Trace, analysis_of
 from traceql.detectors import trace_findings
-from traceql.errors import UsageError
-from traceql.summary import ComparisonReport, FileError, Finding, KernelChange, Verdict
-from traceql.wording import valid_unicode
+from traceql.model.errors import UsageError
+from traceql.model.summary import ComparisonReport, FileError, Finding, KernelChange, Verdict
+from traceql.model.wording import valid_unicode
 
 
 class Comparison:

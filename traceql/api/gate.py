@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from traceql.api.baseline import Baseline, read_baseline
-from traceql.api.engines import Reading, reduce_files
-from traceql.api.jobs import assemble
-from traceql.api.paths import PathLike, find_traces
+from traceql.running.engines import Reading, reduce_files
+from traceql.running.assembly import assemble
+from traceql.running.paths import PathLike, find_traces
 from traceql.detectors import require_rule
-from traceql.settings import Settings
-from traceql.summary import COUNTED, DIRECTIONS, Digest, Failure, FileError, Finding, Report, TraceSummary
-from traceql.wording import duration, plural, shorten, valid_unicode
+from traceql.model.settings import Settings
+from traceql.model.summary import COUNTED, DIRECTIONS, Digest, Failure, FileError, Finding, Report, TraceSummary
+from traceql.model.wording import duration, plural, shorten, valid_unicode
 
 _NAME_STEPS = "Mark the steps, or name their range with --step."
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from traceql.api.engines import Engine, Reading, reduce_files
-from traceql.api.jobs import assemble
-from traceql.api.loading import digest_of, load_analysis
-from traceql.api.paths import PathLike, all_traces, failure, find_traces
+from traceql.running.engines import Engine, Reading, reduce_files
+from traceql.running.assembly import assemble
+from traceql.running.loading import digest_of, load_analysis
+from traceql.running.paths import PathLike, all_traces, failure, find_traces
 from traceql.api.trace import Trace, analysis_of
-from traceql.errors import UsageError
-from traceql.settings import Settings, load_settings
-from traceql.summary import Digest, FileError, Finding, Report, TraceSummary, by_importance
+from traceql.model.errors import UsageError
+from traceql.model.settings import Settings, load_settings
+from traceql.model.summary import Digest, FileError, Finding, Report, TraceSummary, by_importance
 
 if TYPE_CHECKING:
     import polars as pl

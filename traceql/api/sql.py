@@ -9,9 +9,9 @@ from traceql.analysis.tables import TABLES, collective_runs, collective_totals
 from traceql.analysis.trace import Analysis
 from traceql.api.inspection import Inspection, Sources, each_trace
 from traceql.api.trace import analysis_of
-from traceql.errors import UsageError
-from traceql.schema import FRAMES
-from traceql.wording import shorten, valid_unicode
+from traceql.model.errors import UsageError
+from traceql.model.frames import FRAMES
+from traceql.model.wording import shorten, valid_unicode
 
 TABLE_NAMES = (*FRAMES, "steps", *TABLES)
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from traceql.api.loading import load_analysis
-from traceql.api.paths import PathLike, one_trace
-from traceql.errors import UsageError
-from traceql.settings import Settings, check_pattern, load_settings
-from traceql.summary import Format
+from traceql.running.loading import load_analysis
+from traceql.running.paths import PathLike, one_trace
+from traceql.model.errors import UsageError
+from traceql.model.settings import Settings, check_pattern, load_settings
+from traceql.model.summary import Format
 
 if TYPE_CHECKING:
     import polars as pl

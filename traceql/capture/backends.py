@@ -12,10 +12,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from traceql.atomic import replacing
+from traceql.system.atomic import replacing
 from traceql.capture import runtime
 from traceql.capture.options import Options, label
-from traceql.errors import UsageError
+from traceql.model.errors import UsageError
 
 WINDOW_RANGE = "traceql_window"
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from traceql.capture.options import Options, resolve, variable
-from traceql.errors import UsageError
+from traceql.model.errors import UsageError
 from traceql.readers.nsys.program import GET_NSYS, export, find_nsys
 
 DEFAULT_STEPS = "5-15"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from traceql.capture.context import enclosing_name
 from traceql.capture.runtime import logger as capture_logger
-from traceql.version import JSON_LINES_VERSION
+from traceql.model.version import JSON_LINES_VERSION
 
 
 def _record(name: str, seconds: float, step: int | None) -> str:

@@ -9,8 +9,8 @@ import typer
 
 from traceql.cli import check, compare, doctor, explain, export, inspect, query, record, report, steps
 from traceql.cli.shared import EXIT_UNUSABLE, complain
-from traceql.errors import TraceError
-from traceql.version import __version__
+from traceql.model.errors import TraceError
+from traceql.model.version import __version__
 
 app = typer.Typer(
     help="Tells you whether a GPU capture is any good, and where the step went.",
@@ -54,7 +54,7 @@ def main() -> None:
     except BaseException as error:  # a panic in Polars is no Exception
         if os.environ.get("TRACEQL_DEBUG"):
             raise
-        from traceql.api.loading import unexpected
+        from traceql.running.loading import unexpected
 
         complain(unexpected(error))
         sys.exit(EXIT_UNUSABLE)

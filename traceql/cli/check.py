@@ -10,7 +10,7 @@ from typer import Option
 from traceql.cli import shared
 
 if TYPE_CHECKING:
-    from traceql.summary import Report
+    from traceql.model.summary import Report
 
 
 def check(
@@ -36,10 +36,10 @@ def check(
 
     Exits 0 on a pass, 1 on a failure, and 2 if a file is unreadable, none matched or the usage is wrong.
     """
-    from traceql.api.engines import Reading
+    from traceql.running.engines import Reading
     from traceql.api.gate import check_paths
-    from traceql.api.paths import refuse_overwriting
-    from traceql.settings import load_settings
+    from traceql.running.paths import refuse_overwriting
+    from traceql.model.settings import load_settings
 
     settings = load_settings(
         min_kernels=min_kernels,
@@ -58,7 +58,7 @@ def check(
     for output in filter(None, (junit, save_baseline)):
         refuse_overwriting(output, report.paths)
     if junit:
-        from traceql.atomic import write_output
+        from traceql.system.atomic import write_output
         from traceql.reports import ci
 
         write_output(junit, ci.junit(report))

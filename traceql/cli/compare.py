@@ -20,8 +20,8 @@ def compare(
 ) -> None:
     """Say whether a change made the step faster, and which part."""
     from traceql.api import comparison
-    from traceql.api.paths import all_traces, refuse_overwriting
-    from traceql.atomic import write_output
+    from traceql.running.paths import all_traces, refuse_overwriting
+    from traceql.system.atomic import write_output
     from traceql.reports.terminal import Screen
     from traceql.reports.text_tables import comparison_text
 

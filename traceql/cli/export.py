@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import typer
 
 from traceql.cli import shared
-from traceql.errors import UsageError
-from traceql.wording import printable
+from traceql.model.errors import UsageError
+from traceql.model.wording import printable
 
 
 def export(
@@ -20,8 +20,8 @@ def export(
     no_cache: shared.NoCache = False,
 ) -> None:
     """Write a trace as Parquet, or as a Chrome trace for Perfetto."""
-    from traceql.api import export as exporting
-    from traceql.api.paths import all_traces
+    from traceql.exports import parquet as exporting
+    from traceql.running.paths import all_traces
     from traceql.api.trace import Trace
 
     positions = _positions(steps) if steps is not None else None

@@ -14,9 +14,9 @@ def inspect(
 
     Exits 0 with or without findings, and 2 if anything is unreadable.
     """
-    from traceql.api.engines import Reading
+    from traceql.running.engines import Reading
     from traceql.api.inspection import inspect_paths
-    from traceql.settings import load_settings
+    from traceql.model.settings import load_settings
 
     shared.at_most_one(json=json, markdown=markdown)
     with shared.progress_bar() as progress:

@@ -15,7 +15,7 @@ def query(
     no_cache: shared.NoCache = False,
 ) -> None:
     """Run SQL over a trace's frames, steps and tables."""
-    from traceql.api.paths import all_traces
+    from traceql.running.paths import all_traces
     from traceql.api.sql import run_sql
     from traceql.reports.terminal import Screen
     from traceql.reports.text_tables import frame_csv, frame_text

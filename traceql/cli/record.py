@@ -24,7 +24,7 @@ def record(
     """
     from traceql.capture import launch
     from traceql.cli.inspect import inspect
-    from traceql.errors import TraceError
+    from traceql.model.errors import TraceError
 
     status, traces = launch.record(command, {"steps": steps, "out": out, "backend": backend, "ranks": ranks})
     try:

@@ -15,12 +15,12 @@ def report(
     no_cache: shared.NoCache = False,
 ) -> None:
     """Write one HTML file with the verdict and the plots. It works offline."""
-    from traceql.api.engines import Reading
+    from traceql.running.engines import Reading
     from traceql.api.inspection import inspect_paths
-    from traceql.api.paths import refuse_overwriting
-    from traceql.atomic import write_output
-    from traceql.settings import load_settings
-    from traceql.wording import printable
+    from traceql.running.paths import refuse_overwriting
+    from traceql.system.atomic import write_output
+    from traceql.model.settings import load_settings
+    from traceql.model.wording import printable
 
     with shared.progress_bar() as progress:
         reading = Reading(cache=not no_cache, engine=engine, address=address, progress=progress)

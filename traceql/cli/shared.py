@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from traceql.errors import UsageError
-from traceql.wording import printable
+from traceql.model.errors import UsageError
+from traceql.model.wording import printable
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
-    from traceql.summary import Report
+    from traceql.model.summary import Report
 
 EXIT_FAILED, EXIT_UNUSABLE = 1, 2
 _PROGRESS_AFTER_SECONDS = 0.7
@@ -58,9 +58,9 @@ def exit_if_unreadable(report: "Report") -> None:
 
 
 def analyse(path: str, step: str | None, no_cache: bool, *, launch_shapes: bool = True) -> "Analysis":
-    from traceql.api.loading import load_analysis
-    from traceql.api.paths import one_trace
-    from traceql.settings import load_settings
+    from traceql.running.loading import load_analysis
+    from traceql.running.paths import one_trace
+    from traceql.model.settings import load_settings
 
     with progress_bar() as progress:
         settings = load_settings(step=step)

@@ -10,11 +10,11 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from traceql.errors import UsageError
-from traceql.summary import Finding, by_importance
+from traceql.model.errors import UsageError
+from traceql.model.summary import Finding, by_importance
 
 if TYPE_CHECKING:
-    from traceql.analysis.jobs import Job
+    from traceql.analysis.jobs.grouping import Job
     from traceql.analysis.trace import Analysis
 
 

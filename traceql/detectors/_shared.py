@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from traceql.analysis.phases import PHASE
-from traceql.analysis.process import Process
-from traceql.summary import Finding
-from traceql.wording import duration, percent, shorten
+from traceql.analysis.steps.phases import PHASE
+from traceql.analysis.steps.process import Process
+from traceql.model.summary import Finding
+from traceql.model.wording import duration, percent, shorten
 
 
 def speedup(total_ns: int, saved_ns: int) -> float | None:

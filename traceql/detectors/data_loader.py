@@ -11,10 +11,10 @@ Evidence: `share`, `data_ns`, `estimated_speedup`.
 
 from collections.abc import Iterator
 
-from traceql.analysis.process import Process
+from traceql.analysis.steps.process import Process
 from traceql.analysis.trace import Analysis
 from traceql.detectors._shared import part_too_large
-from traceql.summary import Finding
+from traceql.model.summary import Finding
 
 _FIX = (
     "Raise DataLoader's num_workers (0 loads in the training process), set pin_memory=True and "

@@ -19,10 +19,10 @@ from collections.abc import Iterator
 
 from traceql.analysis.trace import Analysis
 from traceql.detectors._shared import GATE_ON_WORK
-from traceql.schema import EVENT_FRAMES
-from traceql.summary import Finding
+from traceql.model.frames import EVENT_FRAMES
+from traceql.model.summary import Finding
 from traceql.vocabulary.messages import CUPTI_FAILURE, NO_GPU, UNSUPPORTED_DRIVER, first_message
-from traceql.wording import duration, plural, printable
+from traceql.model.wording import duration, plural, printable
 
 RULE = "empty-capture"
 _FOLLOW_WORKERS = "if workers do the GPU work, trace them too (nsys: --trace-fork-before-exec=true)"

@@ -9,10 +9,10 @@ Evidence: `share`, `communication_ns`, `estimated_speedup`.
 
 from collections.abc import Iterator
 
-from traceql.analysis.process import Process
+from traceql.analysis.steps.process import Process
 from traceql.analysis.trace import Analysis
 from traceql.detectors._shared import part_too_large
-from traceql.summary import Finding
+from traceql.model.summary import Finding
 
 _FIX = (
     "Inspect all ranks together to rule out a straggler; then overlap collectives with compute, or communicate less "

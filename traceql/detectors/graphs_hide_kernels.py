@@ -12,9 +12,9 @@ from collections.abc import Iterator
 
 from traceql.analysis import intervals
 from traceql.analysis.trace import Analysis
-from traceql.schema import GPU_FRAMES
-from traceql.summary import Finding
-from traceql.wording import duration, percent, plural
+from traceql.model.frames import GPU_FRAMES
+from traceql.model.summary import Finding
+from traceql.model.wording import duration, percent, plural
 
 
 def check_trace(analysis: Analysis) -> Iterator[Finding]:

@@ -21,14 +21,14 @@ from collections.abc import Iterator
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.host_time import after_blocking, gpu_gaps, occupations
+from traceql.analysis.steps.host_time import after_blocking, gpu_gaps, occupations
 from traceql.analysis.intervals import LENGTH
-from traceql.analysis.process import Process
+from traceql.analysis.steps.process import Process
 from traceql.analysis.trace import Analysis
 from traceql.detectors import data_loader, incomplete_capture, offload_dominated, weight_sync
 from traceql.detectors._shared import amount, estimate, speedup
-from traceql.summary import Finding
-from traceql.wording import duration, percent, shorten
+from traceql.model.summary import Finding
+from traceql.model.wording import duration, percent, shorten
 
 RULE = "host-bound"
 _EXPLAINED_BY = {"data_ns": data_loader, "weight_sync_ns": weight_sync, "offload_ns": offload_dominated}

@@ -19,12 +19,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from traceql.analysis.process import Process
-from traceql.analysis.steps import DURATION, IDLE
+from traceql.analysis.steps.process import Process
+from traceql.analysis.steps.tiling import DURATION, IDLE
 from traceql.analysis.trace import Analysis
 from traceql.detectors._shared import GATE_ON_WORK
-from traceql.summary import Finding
-from traceql.wording import duration, percent
+from traceql.model.summary import Finding
+from traceql.model.wording import duration, percent
 
 RULE = "idle-spin"
 

@@ -21,13 +21,13 @@ from typing import Any
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_LAUNCHED_WORK
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK
 from traceql.analysis.intervals import START
-from traceql.analysis.process import Process
+from traceql.analysis.steps.process import Process
 from traceql.analysis.trace import Analysis
-from traceql.summary import Finding
+from traceql.model.summary import Finding
 from traceql.vocabulary.messages import RECORDS_LOST, UNFINISHED_RECORDS, first_message
-from traceql.wording import duration, number_runs, plural, printable
+from traceql.model.wording import duration, number_runs, plural, printable
 
 _SMALLER = "record fewer steps, or raise the buffer (torch: ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB in KINETO_CONFIG)"
 

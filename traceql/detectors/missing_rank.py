@@ -10,10 +10,10 @@ Evidence: `world_size`, `ranks` (how many are present), `missing` (the first 64)
 
 from collections.abc import Iterator
 
-from traceql.analysis.jobs import Job
-from traceql.summary import Finding
+from traceql.analysis.jobs.grouping import Job
+from traceql.model.summary import Finding
 from traceql.vocabulary import FRAMEWORKS
-from traceql.wording import number_runs
+from traceql.model.wording import number_runs
 
 RULE = "missing-rank"
 _LARGEST_WORLD = 1 << 22

@@ -24,15 +24,15 @@ from typing import Any
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_LAUNCHED_WORK, KIND
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.phases import PHASE
-from traceql.analysis.process import Process
-from traceql.analysis.steps import DURATION
+from traceql.analysis.steps.phases import PHASE
+from traceql.analysis.steps.process import Process
+from traceql.analysis.steps.tiling import DURATION
 from traceql.analysis.trace import Analysis
 from traceql.detectors._shared import amount, estimate, speedup
-from traceql.summary import Finding
-from traceql.wording import duration, percent, size
+from traceql.model.summary import Finding
+from traceql.model.wording import duration, percent, size
 
 RULE = "offload-dominated"
 OFFLOAD, BYTES = pl.col("offload_ns"), pl.col("bytes")

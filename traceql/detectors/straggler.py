@@ -13,10 +13,10 @@ Evidence: `rank`, `pid`, `path`, `collectives`, `last`, `share`, `cost_ns`, `ins
 from collections.abc import Iterator
 from statistics import median
 
-from traceql.analysis.jobs import Job, Member
+from traceql.analysis.jobs.grouping import Job, Member
 from traceql.detectors._shared import estimate, speedup
-from traceql.summary import Finding
-from traceql.wording import duration, percent
+from traceql.model.summary import Finding
+from traceql.model.wording import duration, percent
 
 _INSTEAD = {
     "compute": ("computing", "Check that GPU for throttling (nvidia-smi -q -d PERFORMANCE) and balance the batches."),

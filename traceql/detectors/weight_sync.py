@@ -11,10 +11,10 @@ Evidence: `share`, `weight_sync_ns`, `estimated_speedup`.
 
 from collections.abc import Iterator
 
-from traceql.analysis.process import Process
+from traceql.analysis.steps.process import Process
 from traceql.analysis.trace import Analysis
 from traceql.detectors._shared import part_too_large
-from traceql.summary import Finding
+from traceql.model.summary import Finding
 
 _FIX = (
     "Skip the sync if the engine shares weights with the trainer; otherwise send them in large buckets over NCCL or "

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.identify import is_export, reader_for
 from traceql.readers.source import Progress, Source, open_source
 from traceql.vocabulary.files import frameworks_in, rank_in, role_in
 
 if TYPE_CHECKING:
-    from traceql.recording import Recording
+    from traceql.model.recording import Recording
 
 
 def read(path: str, *, launch_shapes: bool = True, progress: Progress | None = None) -> "Recording":

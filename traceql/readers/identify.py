@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.source import Source, open_source
 
 Reader = Literal["chrome", "sqlite", "nsys-rep", "log"]

@@ -5,9 +5,9 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.identify import MANIFEST
-from traceql.recording import Metadata, Recording
+from traceql.model.recording import Metadata, Recording
 
 FORMAT_VERSION = 1
 

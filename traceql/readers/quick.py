@@ -6,11 +6,11 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.identify import reader_for
 from traceql.readers.nsys.database import KERNEL_TABLES, connect, export_tables, is_cut_off
 from traceql.readers.source import Source, open_source
-from traceql.summary import Format
+from traceql.model.summary import Format
 
 
 def format_if_has_kernel(path: str) -> Format | None:

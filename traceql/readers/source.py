@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.limits import MAX_COMPRESSION_RATIO, RATIO_APPLIES_FROM_BYTES
 
 Progress = Callable[[float], None]

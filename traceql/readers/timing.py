@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from traceql.schema import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
 
 _SECOND = 10**9
 _HOUR = 3600 * _SECOND

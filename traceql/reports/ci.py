@@ -4,8 +4,8 @@ from collections import defaultdict
 from xml.etree import ElementTree
 
 from traceql.reports import phrases
-from traceql.summary import Report
-from traceql.wording import printable
+from traceql.model.summary import Report
+from traceql.model.wording import printable
 
 
 def junit(report: Report) -> str:

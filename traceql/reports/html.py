@@ -3,10 +3,10 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from traceql.analysis.overview import is_one_run, label_of, spreads
+from traceql.analysis.jobs.overview import is_one_run, label_of, spreads
 from traceql.reports import phrases
-from traceql.summary import ComparisonReport, Report, StepSummary, TraceSummary
-from traceql.wording import percent, plural, printable
+from traceql.model.summary import ComparisonReport, Report, StepSummary, TraceSummary
+from traceql.model.wording import percent, plural, printable
 
 _LEVELS = {"error": "#C62828", "warning": "#B36B00", "note": "#0072B2", "ok": "#00805D"}
 _CELL = "text-align:left;padding:2px 16px 2px 0;overflow-wrap:anywhere"

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from traceql.analysis.overview import is_one_run, spreads
+from traceql.analysis.jobs.overview import is_one_run, spreads
 from traceql.reports import phrases
-from traceql.summary import ComparisonReport, Report, TraceSummary
-from traceql.wording import duration, percent, plural, printable
+from traceql.model.summary import ComparisonReport, Report, TraceSummary
+from traceql.model.wording import duration, percent, plural, printable
 
 # An underscore inside a word is plain. A joiner after @, # or www keeps GitHub from making a mention or a link.
 _SPECIAL = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")

@@ -7,11 +7,11 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from traceql.analysis import tables
-from traceql.analysis.overview import noteworthy
+from traceql.analysis.jobs.overview import noteworthy
 from traceql.analysis.trace import Analysis
 from traceql.reports import figures, html
-from traceql.summary import ComparisonReport, Digest, Report, TraceSummary
-from traceql.wording import duration, percent, shorten, size
+from traceql.model.summary import ComparisonReport, Digest, Report, TraceSummary
+from traceql.model.wording import duration, percent, shorten, size
 
 _PAGE = Template("""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from traceql.analysis.overview import Shared, Spread, shared_findings
-from traceql.summary import PARTS, SEVERITIES, ComparisonReport, Finding, Report, RunSummary, StepSummary, TraceSummary
-from traceql.wording import duration, listing, percent, plural, shorten
+from traceql.analysis.jobs.overview import Shared, Spread, shared_findings
+from traceql.model.summary import PARTS, SEVERITIES, ComparisonReport, Finding, Report, RunSummary, StepSummary, TraceSummary
+from traceql.model.wording import duration, listing, percent, plural, shorten
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from traceql.wording import printable, shorten
+from traceql.model.wording import printable, shorten
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan", "ok": "bold green"}
 _WIDEST = 110

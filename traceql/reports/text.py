@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from traceql.analysis.overview import Shared, is_one_run, label_of, name_of, spreads
+from traceql.analysis.jobs.overview import Shared, is_one_run, label_of, name_of, spreads
 from traceql.reports import phrases
 from traceql.reports.terminal import STYLES, Screen
-from traceql.summary import PARTS, Failure, Report, StepSummary, TraceSummary
-from traceql.wording import duration, percent, plural, shorten
+from traceql.model.summary import PARTS, Failure, Report, StepSummary, TraceSummary
+from traceql.model.wording import duration, percent, plural, shorten
 
 # Each part has its own texture, so that the bar reads without colour.
 _GLYPHS = dict(zip(PARTS, "█▓▚▒▄░", strict=True))

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from traceql.reports import phrases
 from traceql.reports.terminal import STYLES, Screen
-from traceql.summary import PARTS, ComparisonReport
-from traceql.wording import duration, percent, plural, shorten
+from traceql.model.summary import PARTS, ComparisonReport
+from traceql.model.wording import duration, percent, plural, shorten
 
 if TYPE_CHECKING:
     import polars as pl

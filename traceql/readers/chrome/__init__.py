@@ -10,7 +10,7 @@ from traceql.readers.chrome.layout import Document
 from traceql.readers.source import Source
 
 if TYPE_CHECKING:
-    from traceql.recording import Recording
+    from traceql.model.recording import Recording
 
 
 def read_chrome(source: Source) -> "Recording":

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from traceql.vocabulary.host import ANNOTATION
-from traceql.wording import valid_unicode
+from traceql.model.wording import valid_unicode
 
 # Most events are whole ones on the host. They get short lines, in a section of their own, which parse twice as fast.
 SECTION_BREAK = b"\0"

@@ -7,14 +7,14 @@ from itertools import chain
 
 import polars as pl
 
-from traceql.names import each, per_name
+from traceql.model.names import each, per_name
 from traceql.readers.chrome.events import COLLECTIVE_FIELDS, NUMBER_FIELDS, SECTION_BREAK, SHORT_FIELDS
 from traceql.readers.chrome.layout import Document
 from traceql.readers.chrome.metadata import read_metadata
 from traceql.readers.chrome.pairs import close_pairs
 from traceql.readers.timing import without_impossible_times
-from traceql.recording import Recording
-from traceql.schema import FRAMES, GPU_FRAMES, HOST_FRAMES
+from traceql.model.recording import Recording
+from traceql.model.frames import FRAMES, GPU_FRAMES, HOST_FRAMES
 
 BATCH_BYTES = 3 << 20
 _EPOCH_FROM_NS = 10**18  # 2001: an earlier time counts from boot or from the profiler's start

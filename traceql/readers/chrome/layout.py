@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.chrome.chunks import Chunk, content, from_file, from_stream
 from traceql.readers.chrome.events import decode_chunk, to_lines
 from traceql.readers.chrome.salvage import lenient, open_brackets, salvage
 from traceql.readers.limits import MAX_EVENT_BYTES, MAX_METADATA_BYTES
 from traceql.readers.source import Source
-from traceql.wording import plural, size
+from traceql.model.wording import plural, size
 
 # Pairs each chunk with its lines, or with None where it is not a run of valid events.
 Decoder = Callable[[Iterator[Chunk]], Iterator[tuple[Chunk, bytes | None]]]

@@ -4,9 +4,9 @@ from typing import Any
 
 from traceql.readers.chrome.events import as_integer
 from traceql.readers.chrome.layout import Document
-from traceql.recording import Metadata
+from traceql.model.recording import Metadata
 from traceql.vocabulary.messages import about_gpu_tracing
-from traceql.wording import valid_unicode
+from traceql.model.wording import valid_unicode
 
 _LOGS = ("ERROR", "WARNING", "INFO")
 

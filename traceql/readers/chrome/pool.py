@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from traceql.cores import available_cores
+from traceql.system.cores import available_cores
 from traceql.readers.chrome.chunks import Chunk, decode_message, to_message
 from traceql.readers.chrome.layout import Decoder, decode_here
 from traceql.readers.source import Source, expanded_size
-from traceql.subprocesses import Pool
+from traceql.system.subprocesses import Pool
 
 PARALLEL_FROM_BYTES = 48 << 20
 _MOST_WORKERS = 8  # more would wait for the one process that cuts the chunks

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.chrome.events import Args, Event
 from traceql.readers.limits import MAX_NESTING
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.logs import metrics, serving
 from traceql.readers.logs.lines import relevant_lines
 from traceql.readers.source import Source
 
 if TYPE_CHECKING:
-    from traceql.recording import Recording
+    from traceql.model.recording import Recording
 
 # One run often writes several of these. The first that a log has gives its steps, so that nothing counts twice.
 _DIALECTS = (
@@ -25,7 +25,7 @@ _DIALECTS = (
 def read_log(source: Source) -> "Recording":
     import polars as pl
 
-    from traceql.recording import Metadata, Recording
+    from traceql.model.recording import Metadata, Recording
 
     lines = relevant_lines(source)
     log = next((log for dialect in _DIALECTS if (log := dialect(lines)).passes), None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.limits import MAX_EVENT_BYTES
 from traceql.readers.source import Source
 

@@ -5,10 +5,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from traceql.errors import TraceError
+from traceql.model.errors import TraceError
 from traceql.readers.logs.lines import LONGEST_SECONDS, NUMBER, Line, Log, Pass, Timer
-from traceql.version import JSON_LINES_VERSION
-from traceql.wording import valid_unicode
+from traceql.model.version import JSON_LINES_VERSION
+from traceql.model.wording import valid_unicode
 
 _TRL_PREFIX = "profiling/Time taken: "
 _TRL_OUTER = (r"\.training_step$", r"\.(_prepare_inputs|compute_loss)$", r"\.(_generate_and_score\w+|compute_loss)$")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from traceql.readers.source import Source
 
 if TYPE_CHECKING:
-    from traceql.recording import Recording
+    from traceql.model.recording import Recording
 
 
 def read_nsys(source: Source, *, is_report: bool, launch_shapes: bool) -> "Recording":

@@ -8,18 +8,18 @@ from pathlib import Path
 import polars as pl
 import sqlalchemy as sa
 
-from traceql.cores import available_cores
-from traceql.errors import TraceError
-from traceql.names import Named
+from traceql.system.cores import available_cores
+from traceql.model.errors import TraceError
+from traceql.model.names import Named
 from traceql.readers.nsys.database import KERNEL_TABLES, is_cut_off
 from traceql.readers.nsys.metadata import read_metadata
 from traceql.readers.nsys.strings import Strings
 from traceql.readers.nsys.tables import Export, Query, open_export, select
 from traceql.readers.source import Source
 from traceql.readers.timing import without_impossible_times
-from traceql.recording import Recording
-from traceql.schema import GPU_FRAMES, LAUNCH_SHAPE
-from traceql.wording import listing, size
+from traceql.model.recording import Recording
+from traceql.model.frames import GPU_FRAMES, LAUNCH_SHAPE
+from traceql.model.wording import listing, size
 
 _TIMES = {"start_ns": "start", "end_ns": "end"}
 _ON_GPU = _TIMES | {"process": "globalPid", "device": "deviceId", "stream": "streamId", "correlation": "correlationId"}

@@ -5,7 +5,7 @@ import re
 import sqlalchemy as sa
 
 from traceql.readers.nsys.tables import ROWID, Export
-from traceql.recording import Metadata
+from traceql.model.recording import Metadata
 from traceql.vocabulary.messages import about_gpu_tracing
 
 _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")

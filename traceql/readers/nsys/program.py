@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from traceql.directories import cache_directory
-from traceql.errors import TraceError
+from traceql.system.directories import cache_directory
+from traceql.model.errors import TraceError
 from traceql.readers.limits import NSYS_EXPORT_SECONDS
-from traceql.wording import shorten
+from traceql.model.wording import shorten
 
 GET_NSYS = "install Nsight Systems (developer.nvidia.com/nsight-systems) and put nsys on PATH or in TRACEQL_NSYS"
 

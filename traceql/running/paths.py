@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-from traceql.errors import TraceError, UsageError
+from traceql.model.errors import TraceError, UsageError
 from traceql.readers.identify import REPORT_SUFFIXES, belongs_in_listing, is_export
 from traceql.readers.source import STDIN
-from traceql.summary import FileError
-from traceql.wording import printable, valid_unicode
+from traceql.model.summary import FileError
+from traceql.model.wording import printable, valid_unicode
 
 PathLike = str | os.PathLike[str]
 

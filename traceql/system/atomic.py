@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from traceql.errors import UsageError
+from traceql.model.errors import UsageError
 
 
 @contextmanager

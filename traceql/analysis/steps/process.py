@@ -4,15 +4,18 @@ from functools import cached_property
 
 import polars as pl
 
-from traceql.analysis import intervals, phases, steps, timers
-from traceql.analysis.activity import IS_COMMUNICATION, IS_COMPUTE, Activity
-from traceql.analysis.breakdown import break_down
-from traceql.analysis.inference import infer_markers
+from traceql.analysis import intervals
+from traceql.analysis.steps import phases
+from traceql.analysis.steps import tiling as steps
+from traceql.analysis.steps import timed as timers
+from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, Activity
+from traceql.analysis.steps.breakdown import break_down
+from traceql.analysis.steps.inference import infer_markers
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.markers import Markers, find_markers
-from traceql.analysis.steps import DURATION, IDLE
-from traceql.recording import Metadata
-from traceql.settings import Settings
+from traceql.analysis.steps.markers import Markers, find_markers
+from traceql.analysis.steps.tiling import DURATION, IDLE
+from traceql.model.recording import Metadata
+from traceql.model.settings import Settings
 
 
 class Process:

@@ -3,11 +3,11 @@
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import KIND
+from traceql.analysis.tree.activity import KIND
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.phases import on_threads
-from traceql.analysis.process import Process
-from traceql.names import Named
+from traceql.analysis.steps.phases import on_threads
+from traceql.analysis.steps.process import Process
+from traceql.model.names import Named
 from traceql.vocabulary import host
 
 _SAMPLES = 1000

@@ -3,10 +3,10 @@
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_LAUNCHED_WORK, Activity
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, Activity
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.markers import Markers
-from traceql.settings import Thresholds
+from traceql.analysis.steps.markers import Markers
+from traceql.model.settings import Thresholds
 from traceql.vocabulary import host
 
 IDLE, DURATION = pl.col("idle"), pl.col("duration_ns")

@@ -3,10 +3,10 @@
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_COMMUNICATION, IS_COMPUTE, KIND, Activity
+from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, KIND, Activity
 from traceql.analysis.intervals import LENGTH
-from traceql.analysis.phases import OFFLOAD_PHASES, PHASE, phase_set
-from traceql.summary import PARTS
+from traceql.analysis.steps.phases import OFFLOAD_PHASES, PHASE, phase_set
+from traceql.model.summary import PARTS
 
 PART_COLUMNS = [f"{part}_ns" for part in PARTS]
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from traceql.api.cache import Entry, trim
-from traceql.api.paths import failure
-from traceql.errors import TraceError
+from traceql.running.cache import Entry, trim
+from traceql.running.paths import failure
+from traceql.model.errors import TraceError
 from traceql.readers import read
 from traceql.readers.source import Progress
-from traceql.settings import Settings
-from traceql.summary import Digest, FileError
-from traceql.wording import shorten, valid_unicode
+from traceql.model.settings import Settings
+from traceql.model.summary import Digest, FileError
+from traceql.model.wording import shorten, valid_unicode
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from traceql.settings import Settings
-from traceql.summary import Digest, FileError, Finding, Report, by_importance
+from traceql.model.settings import Settings
+from traceql.model.summary import Digest, FileError, Finding, Report, by_importance
 
 
 def assemble(results: list[Digest | FileError], settings: Settings) -> tuple[Report, list[Digest]]:
@@ -32,7 +32,7 @@ def _excused(digest: Digest) -> Digest:
 def _job_findings(digests: list[Digest], settings: Settings) -> list[Finding]:
     if sum(len(digest.details) for digest in digests) < 2:
         return []
-    from traceql.analysis.jobs import group_jobs
+    from traceql.analysis.jobs.grouping import group_jobs
     from traceql.detectors import job_findings
 
     findings = [finding for job in group_jobs(digests, settings.thresholds) for finding in job_findings(job)]

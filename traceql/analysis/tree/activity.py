@@ -9,8 +9,8 @@ import polars as pl
 from traceql.analysis import intervals
 from traceql.analysis.intervals import END, START
 from traceql.analysis.lexicon import Lexicon
-from traceql.names import Named
-from traceql.schema import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.names import Named
+from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
 from traceql.vocabulary import host
 
 WORK = pl.Enum(["kernel", "collective", "graph", "memset", "device_copy", "peer_copy", "transfer", "host_copy"])

@@ -3,10 +3,10 @@
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import Activity
+from traceql.analysis.tree.activity import Activity
 from traceql.analysis.intervals import END, START
 from traceql.analysis.lexicon import any_of
-from traceql.names import Named
+from traceql.model.names import Named
 from traceql.vocabulary import host
 
 PHASE = pl.col("phase")

@@ -3,9 +3,9 @@
 import polars as pl
 
 from traceql.analysis.lexicon import Lexicon
-from traceql.analysis.phases import NAMED_PHASES, PHASE
-from traceql.analysis.steps import DURATION
-from traceql.names import search
+from traceql.analysis.steps.phases import NAMED_PHASES, PHASE
+from traceql.analysis.steps.tiling import DURATION
+from traceql.model.names import search
 
 UNKNOWN_IN_LOGS = ["compute", "communication"]
 _PARTS = {"weight_sync": ["weight_sync"], "offload": ["sleep", "wake", "offload"], "data": ["data"]}

@@ -23,7 +23,7 @@ import importlib.machinery, importlib.util, sys
 sys.path.append(sys.argv[1])
 spec = importlib.machinery.PathFinder.find_spec("traceql", sys.argv[1:2])
 spec.loader.exec_module(sys.modules.setdefault("traceql", importlib.util.module_from_spec(spec)))
-from traceql.subprocesses import serve
+from traceql.system.subprocesses import serve
 serve(getattr(importlib.import_module(sys.argv[2]), sys.argv[3]))
 """
 Handler = Callable[[bytes], bytes | None]
@@ -36,7 +36,7 @@ class Pool:
         self, handler: Handler, count: int, *, on_death: Handler, env: Mapping[str, str] | None = None
     ) -> None:
         # -P: never import from the working directory, where the traces lie.
-        location = (str(Path(__file__).parents[1]), handler.__module__, handler.__name__)
+        location = (str(Path(__file__).parents[2]), handler.__module__, handler.__name__)
         self._command = [sys.executable, "-P", "-c", _BOOT, *location]
         self._env = {**os.environ, **(env or {})}
         self._on_death = on_death

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import msgspec
 import polars as pl
 
-from traceql.names import per_name
-from traceql.schema import FRAMES
-from traceql.summary import Format
+from traceql.model.names import per_name
+from traceql.model.frames import FRAMES
+from traceql.model.summary import Format
 
 
 class Metadata(msgspec.Struct, kw_only=True):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import IS_LAUNCHED_WORK, KIND, Activity
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND, Activity
 from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.lexicon import any_of
-from traceql.analysis.markers import Markers, opened_by, with_family
-from traceql.names import readable_name
+from traceql.analysis.steps.markers import Markers, opened_by, with_family
+from traceql.model.names import readable_name
 from traceql.vocabulary import host
 
 _LEAST_RANGES = 3

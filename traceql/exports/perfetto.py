@@ -9,11 +9,11 @@ import polars as pl
 
 from traceql.analysis.intervals import LENGTH, START
 from traceql.analysis.trace import Analysis
-from traceql.atomic import replacing
-from traceql.errors import UsageError
-from traceql.names import each, per_name
-from traceql.schema import EVENT_FRAMES, GPU_FRAMES
-from traceql.version import __version__
+from traceql.system.atomic import replacing
+from traceql.model.errors import UsageError
+from traceql.model.names import each, per_name
+from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.version import __version__
 
 _CATEGORIES = {
     "kernels": "kernel",

@@ -10,9 +10,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from traceql.directories import cache_directory
-from traceql.errors import UsageError
-from traceql.wording import shorten
+from traceql.system.directories import cache_directory
+from traceql.model.errors import UsageError
+from traceql.model.wording import shorten
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is Ray's switch for any system

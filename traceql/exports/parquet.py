@@ -6,13 +6,13 @@ from pathlib import Path
 from polars.exceptions import PolarsError
 
 from traceql.analysis.trace import Analysis
-from traceql.api.paths import refuse_overwriting
-from traceql.errors import UsageError
+from traceql.running.paths import refuse_overwriting
+from traceql.model.errors import UsageError
 from traceql.readers.identify import is_export
 from traceql.readers.parquet import write_export
-from traceql.reports.perfetto import write_chrome_trace
-from traceql.schema import FRAMES
-from traceql.wording import printable
+from traceql.exports.perfetto import write_chrome_trace
+from traceql.model.frames import FRAMES
+from traceql.model.wording import printable
 
 
 def stem(path: str) -> str:

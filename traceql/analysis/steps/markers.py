@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.activity import Activity
+from traceql.analysis.tree.activity import Activity
 from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.lexicon import any_of
-from traceql.names import per_name
-from traceql.schema import HOST_FRAMES
+from traceql.model.names import per_name
+from traceql.model.frames import HOST_FRAMES
 from traceql.vocabulary import host
 
 

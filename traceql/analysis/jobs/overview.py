@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from traceql.summary import PARTS, Finding, Report, StepSummary, TraceSummary, by_importance
-from traceql.wording import listing, number_runs, shorten
+from traceql.model.summary import PARTS, Finding, Report, StepSummary, TraceSummary, by_importance
+from traceql.model.wording import listing, number_runs, shorten
 
 _OUTLIER_RATIO = 1.1
 

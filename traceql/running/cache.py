@@ -18,17 +18,17 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from traceql.atomic import replacing
-from traceql.directories import cache_directory
-from traceql.errors import TraceError
+from traceql.system.atomic import replacing
+from traceql.system.directories import cache_directory
+from traceql.model.errors import TraceError
 from traceql.readers.identify import REPORT_SUFFIXES
 from traceql.readers.source import STDIN, expanded_size
-from traceql.settings import Settings
-from traceql.summary import Digest
-from traceql.wording import valid_unicode
+from traceql.model.settings import Settings
+from traceql.model.summary import Digest
+from traceql.model.wording import valid_unicode
 
 if TYPE_CHECKING:
-    from traceql.recording import Recording
+    from traceql.model.recording import Recording
 
 LAYOUT = "v1"
 CACHE_FROM_BYTES = 16 << 20

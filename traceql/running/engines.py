@@ -8,14 +8,14 @@ from typing import Literal
 
 import msgspec
 
-from traceql.api.cache import Entry, trim
-from traceql.api.loading import reduce_file
-from traceql.cores import available_cores
-from traceql.errors import UsageError
+from traceql.running.cache import Entry, trim
+from traceql.running.loading import reduce_file
+from traceql.system.cores import available_cores
+from traceql.model.errors import UsageError
 from traceql.readers.source import Progress, expanded_size
-from traceql.settings import Settings
-from traceql.summary import Digest, FileError
-from traceql.wording import valid_unicode
+from traceql.model.settings import Settings
+from traceql.model.summary import Digest, FileError
+from traceql.model.wording import valid_unicode
 
 Engine = Literal["local", "ray"]
 _WORKERS_FROM_BYTES = 64 << 20
@@ -73,7 +73,7 @@ def reduce_files(paths: list[str], settings: Settings, reading: Reading) -> list
     tasks = [msgspec.msgpack.encode(_Task(os.fsencode(Path(path).absolute()), settings, cache)) for path in files]
     answers: Iterator[bytes | None] = iter(())
     if reading.engine == "ray" and tasks:
-        from traceql.api.ray_engine import run_on_ray
+        from traceql.running.ray_engine import run_on_ray
 
         answers = run_on_ray(run_task, tasks, reading.address, _worker_count(files), on_death=_report_death)
     elif sum(expanded_size(path) + _FILE_OVERHEAD_BYTES for path in files) >= _WORKERS_FROM_BYTES and len(files) > 1:
@@ -116,7 +116,7 @@ def _available_memory() -> int:
 
 
 def _run_locally(tasks: list[bytes], count: int) -> Iterator[bytes | None]:
-    from traceql.subprocesses import Pool
+    from traceql.system.subprocesses import Pool
 
     threads = {"POLARS_MAX_THREADS": str(max(1, available_cores() // count))}
     with Pool(run_task, count, on_death=_report_death, env=threads) as pool:

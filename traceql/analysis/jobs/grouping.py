@@ -6,8 +6,8 @@ from functools import cached_property
 
 import msgspec
 
-from traceql.settings import Thresholds
-from traceql.summary import CollectiveRun, Digest, ProcessDetail, ProcessSummary
+from traceql.model.settings import Thresholds
+from traceql.model.summary import CollectiveRun, Digest, ProcessDetail, ProcessSummary
 
 _CLOCK_SLACK_NS = 2 * 10**9  # hosts' clocks differ, and a capture can be shorter than that difference
 

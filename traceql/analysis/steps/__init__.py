@@ -1,0 +1,1 @@
+"""Steps, their parts and their gaps, from intervals or from timers."""

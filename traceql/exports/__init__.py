@@ -1,0 +1,1 @@
+"""A trace as files that other programs read."""

@@ -1,0 +1,1 @@
+"""From paths to results: finding files, the cache and the engines."""

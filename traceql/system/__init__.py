@@ -1,0 +1,1 @@
+"""Files, cores and processes: what traceql needs of the machine."""
