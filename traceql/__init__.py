@@ -1,4 +1,4 @@
-"""Tells you whether a GPU capture is any good, and where the step went.
+"""Tells you whether a GPU capture is any good, which code costs the time, and what to change first.
 
 Names are imported on first use, so that `traceql.capture` and `traceql --help` do not pay for Polars.
 """
@@ -11,46 +11,62 @@ from traceql.model.version import __version__
 
 if TYPE_CHECKING:
     from traceql import capture, plots, testing
+    from traceql.api.checking import Check, check
     from traceql.api.comparison import Comparison, compare
-    from traceql.api.inspection import Inspection, inspect
-    from traceql.api.sql import query
+    from traceql.api.exporting import export
+    from traceql.api.inspection import Inspection, inspect, query
+    from traceql.api.prediction import WhatIf, whatif
+    from traceql.api.rules import explain
     from traceql.api.trace import Trace, load
+    from traceql.model.settings import Settings
     from traceql.model.summary import Finding
+    from traceql.running.settings import load_settings
 
 __all__ = [
+    "Check",
     "Comparison",
     "Finding",
     "Inspection",
+    "Settings",
     "Trace",
     "TraceError",
+    "WhatIf",
     "__version__",
     "capture",
+    "check",
     "compare",
+    "explain",
+    "export",
     "inspect",
     "load",
+    "load_settings",
     "plots",
     "query",
     "testing",
+    "whatif",
 ]
-
 _HOMES = {
-    "Comparison": "api.comparison",
-    "compare": "api.comparison",
-    "Finding": "model.summary",
-    "Inspection": "api.inspection",
-    "inspect": "api.inspection",
-    "query": "api.sql",
-    "Trace": "api.trace",
-    "load": "api.trace",
+    "api.checking": ("Check", "check"),
+    "api.comparison": ("Comparison", "compare"),
+    "api.exporting": ("export",),
+    "api.inspection": ("Inspection", "inspect", "query"),
+    "api.prediction": ("WhatIf", "whatif"),
+    "api.rules": ("explain",),
+    "api.trace": ("Trace", "load"),
+    "model.settings": ("Settings",),
+    "model.summary": ("Finding",),
+    "running.settings": ("load_settings",),
 }
 
+if not TYPE_CHECKING:  # so that a type checker still knows a mistyped name for one
 
-def __getattr__(name: str) -> object:
-    if name in _HOMES:
-        return getattr(import_module(f"traceql.{_HOMES[name]}"), name)
-    if name in __all__:
-        return import_module(f"traceql.{name}")
-    raise AttributeError(f"module 'traceql' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"traceql.{home}"), name)
+        if name in __all__:
+            return import_module(f"traceql.{name}")
+        raise AttributeError(f"module 'traceql' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

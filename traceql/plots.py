@@ -5,10 +5,10 @@ from plotly.graph_objects import Figure
 from traceql.analysis.trace import Analysis
 from traceql.api.comparison import Comparison
 from traceql.api.inspection import Inspection, Sources, inspect
-from traceql.running.paths import PathLike
 from traceql.api.trace import Trace, analysis_of
 from traceql.detectors import trace_findings
 from traceql.reports import figures
+from traceql.running.paths import PathLike
 
 __all__ = [
     "breakdown",

@@ -1,15 +1,15 @@
 """Assertions for pytest. A failure shows the cause and the fix. Each takes a file, a directory, a glob or a `Trace`."""
 
-from traceql.api.gate import judged
-from traceql.api.inspection import Inspection, inspect
-from traceql.running.paths import PathLike
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import traceql
 from traceql.api.trace import Trace
-from traceql.detectors import require_rule
-from traceql.model.errors import TraceError
-from traceql.reports.phrases import title
 from traceql.model.settings import Settings
 from traceql.model.summary import FileError
 from traceql.model.wording import printable
+from traceql.reports.phrases import title
+from traceql.running.paths import PathLike
 
 __all__ = ["assert_has_kernels", "assert_no_findings", "assert_not_slower"]
 
@@ -20,43 +20,40 @@ def _fail(errors: list[FileError], reasons: list[str]) -> None:
         raise AssertionError("\n".join(map(printable, lines[:20])))
 
 
-def _inspected(source: Trace | PathLike) -> Inspection:
+@contextmanager
+def _failing_on_bad_input() -> Iterator[None]:
     __tracebackhide__ = True
     try:
-        return inspect(source)
-    except TraceError as error:
+        yield
+    except traceql.TraceError as error:
         raise AssertionError(str(error)) from None
 
 
 def assert_has_kernels(path: Trace | PathLike, min_kernels: int = 1) -> None:
     """There is a trace, and every one is readable, complete and holds that many kernels."""
     __tracebackhide__ = True
-    result = _inspected(path)
-    failures = judged(result._report, result._digests, Settings(min_kernels=min_kernels)).failures
-    _fail(result.errors, [f"{one.path}: {one.check}: {one.message} Fix: {one.fix}" for one in failures])
+    with _failing_on_bad_input():
+        own = traceql.load_settings()  # without the project's limits, which are for `check`
+        result = traceql.check(path, settings=Settings(min_kernels=max(min_kernels, 1), thresholds=own.thresholds, names=own.names))
+    _fail(result.errors, [f"{one.path}: {one.check}: {one.message} Fix: {one.fix}" for one in result.failures])
 
 
 def assert_no_findings(path: Trace | PathLike, *rules: str) -> None:
     """None of the rules fires; with no rules, nothing above a note does."""
     __tracebackhide__ = True
     for rule in rules:
-        require_rule(rule)
-    result = _inspected(path)
-    found = [
-        f for f in result.findings if (f.rule in rules if rules else f.severity != "note") or f.severity == "error"
-    ]
+        traceql.explain(rule)
+    with _failing_on_bad_input():
+        result = traceql.inspect(path)
+    found = [f for f in result.findings if (f.rule in rules if rules else f.severity != "note") or f.severity == "error"]
     _fail(result.errors, [f"{title(finding)}: {finding.message} Fix: {finding.fix}" for finding in found])
 
 
 def assert_not_slower(before: Trace | PathLike, after: Trace | PathLike, max_slowdown: float = 10) -> None:
-    """The median steady step of `after` is at most `max_slowdown` percent longer."""
+    """The steady step of `after` is at most `max_slowdown` percent longer, and both captures are whole."""
     __tracebackhide__ = True
-    from traceql.api.comparison import compare, exceeds
-
-    try:
-        result = compare(before, after)
-        too_slow = exceeds(result, max_slowdown)
-    except TraceError as error:
-        raise AssertionError(str(error)) from None
-    if too_slow:
-        raise AssertionError(f"More than {max_slowdown:g}% slower.\n{result!r}")
+    with _failing_on_bad_input():
+        result = traceql.compare(before, after)
+        reason = result.failure(max_slowdown)
+    if reason:
+        raise AssertionError(f"{printable(reason)}\n{result!r}")

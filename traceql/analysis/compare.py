@@ -1,28 +1,51 @@
 """Two runs side by side, over their steady working steps."""
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from traceql.analysis.tree.activity import IS_LAUNCHED_WORK
-from traceql.analysis.digest import kernel_totals, median_ns
+import polars as pl
+
+from traceql.analysis.digest import mean_parts
+from traceql.analysis.intervals import LENGTH
+from traceql.analysis.kernel_names import label
+from traceql.analysis.limits import COMPARE_CHANGE, COMPARE_SAME, COMPARE_STEPS
 from traceql.analysis.statistics import ratio_interval
-from traceql.analysis.steps.timed import UNKNOWN_IN_LOGS
+from traceql.analysis.steps.process import cycle_of, median_ns, per_cycle, usual_ns
+from traceql.analysis.steps.traced import TracedProcess
 from traceql.analysis.trace import Analysis
-from traceql.model.settings import Thresholds
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK
+from traceql.model.names import renamed
 from traceql.model.summary import PARTS, ComparisonReport, Finding, KernelChange, RunSummary, Verdict
+from traceql.model.thresholds import Limits
 from traceql.model.wording import listing, plural, valid_unicode
 
-_MOST_KERNELS = 20
+_MOST_CHANGES = 20
+_OTHER_BATCH = 1.1
 
 
-def compare_runs(before: Analysis, after: Analysis, findings: tuple[list[Finding], list[Finding]]) -> ComparisonReport:
-    old, new = _run(before), _run(after)
-    speedup = old.median_ns / new.median_ns if old.median_ns and new.median_ns else None
-    old_ns, new_ns = (analysis.main.steady["duration_ns"].to_list() for analysis in (before, after))
-    verdict, reason, interval = _judge(old_ns, new_ns, speedup, after.limits)
+class Side(NamedTuple):
+    analysis: Analysis
+    findings: list[Finding]  # its own and its job's
+
+
+def compare_runs(before: Side, after: Side) -> ComparisonReport:
+    sides = (before.analysis, after.analysis)
+    phase, (old_steps, new_steps) = _alike(*sides)
+    cycles = [cycle_of(old_steps), cycle_of(new_steps)]
+    cycles = [own or max(one or 0 for one in cycles) or None for own in cycles]  # a run without one is cut the same way
+    old, new = map(_run, sides, (old_steps, new_steps), cycles)
+    speedup = old.step_ns / new.step_ns if old.step_ns and new.step_ns else None
+    times = [steps["duration_ns"].to_list() for steps in (old_steps, new_steps)]
+    samples = [per_cycle(own, cycle) if cycle else own for own, cycle in zip(times, cycles, strict=True)]
+    verdict, reason, interval = _judge(*samples, speedup=speedup, limits=after.analysis.limits, are_cycles=any(cycles))
     delta = {part: new.breakdown_ns[part] - old.breakdown_ns[part] if speedup else 0 for part in PARTS}
     if bool(old.unknown) != bool(new.unknown):  # a log's `other` holds what a trace would call compute
-        delta["other"] += sum(delta[part] for part in UNKNOWN_IN_LOGS)
-        delta |= dict.fromkeys(UNKNOWN_IN_LOGS, 0)
+        unknown = old.unknown or new.unknown
+        delta["other"] += sum(delta[part] for part in unknown)
+        delta |= dict.fromkeys(unknown, 0)
+    totals = [_per_step(analysis, steps) if speedup else {} for analysis, steps in zip(sides, (old_steps, new_steps), strict=True)]
+    changes = {key: _changes(totals[0][key], totals[1][key]) for key in totals[0] if totals[0][key] and totals[1].get(key)}
     return ComparisonReport(
         before=old,
         after=new,
@@ -30,68 +53,93 @@ def compare_runs(before: Analysis, after: Analysis, findings: tuple[list[Finding
         interval=interval,
         verdict=verdict,
         reason=reason,
+        phase=phase,
         breakdown_delta_ns=delta,
-        kernels=_kernel_changes(before, after) if speedup and not old.unknown and not new.unknown else [],
-        findings_fixed=_only_in(*findings),
-        findings_new=_only_in(*reversed(findings)),
-        warnings=_warnings(before, after, findings),
+        **{key: changes.get(key, []) for key in ("kernels", "kernel_classes", "operators", "modules", "phases")},
+        findings_fixed=_only_in(before.findings, after.findings),
+        findings_new=_only_in(after.findings, before.findings),
+        warnings=list(_warnings(before, after, old_steps, new_steps)),
     )
 
 
-def _run(analysis: Analysis) -> RunSummary:
-    steady = analysis.main.steady
+def _alike(before: Analysis, after: Analysis) -> tuple[str | None, list[pl.DataFrame]]:
+    """In serving, the steps of the phase that both have most of, at the batch sizes that both have if there are such."""
+    old, new = before.main.alike, after.main.alike
+    if not (any(old) and any(new)):
+        return None, [before.main.steady, after.main.steady]
+    if not (shared := [phase for phase in old if phase and phase in new]):
+        return None, [before.main.steady.clear(), after.main.steady.clear()]
+    phase = max(shared, key=lambda one: min(old[one].height, new[one].height))
+    steps = [old[phase], new[phase]]
+    sizes = steps[0].join(steps[1], on="tokens", how="semi")["tokens"].mode().max()
+    same = [own.filter(pl.col("tokens") == sizes) for own in steps] if sizes is not None else steps
+    enough = min(COMPARE_STEPS(after.limits), *(own.height for own in steps))
+    return phase, same if all(own.height >= enough for own in same) else steps
+
+
+def _run(analysis: Analysis, steps: pl.DataFrame, cycle: int | None) -> RunSummary:
+    times = steps["duration_ns"].to_list()
+    cycle = cycle and min(cycle, len(times))
     return RunSummary(
         path=valid_unicode(analysis.recording.path),
         format=analysis.meta.format,
         gpus=analysis.meta.gpus,
-        steps=steady.height,
+        steps=steps.height,
         warmup_steps=int(analysis.main.steps["warmup"].sum()),
-        median_ns=median_ns(steady),
-        breakdown_ns={part: round(steady[f"{part}_ns"].sum() / max(steady.height, 1)) for part in PARTS},
-        unknown=UNKNOWN_IN_LOGS if analysis.main.is_log else [],
+        median_ns=median_ns(steps),
+        step_ns=round(usual_ns(times, cycle)) if times else None,
+        cycle_steps=cycle or None,
+        breakdown_ns=mean_parts(steps.tail(steps.height // cycle * cycle) if cycle else steps),
+        unknown=list(analysis.main.unknown),
     )
 
 
 def _judge(
-    before: list[int], after: list[int], speedup: float | None, limits: Thresholds
+    before: list[float], after: list[float], *, speedup: float | None, limits: Limits, are_cycles: bool
 ) -> tuple[Verdict, str, tuple[float, float] | None]:
     if speedup is None:
-        return (
-            "unsure",
-            "Without steps a faster run cannot be told from one with less work; name a range with --step.",
-            None,
-        )
-    fewest = min(len(before), len(after))
-    interval = ratio_interval(before, after) if fewest >= max(limits.compare_steps, 2) else None
+        return "unsure", "Without steps of one kind, a faster run cannot be told from one with less work; name a range with --step.", None
+    fewest, needed = min(len(before), len(after)), 2 if are_cycles else round(COMPARE_STEPS(limits))
+    interval = ratio_interval(before, after) if fewest >= max(needed, 2) else None
     if before == after:
         return "same", "The step times are identical.", interval
     if interval is None:
-        return "unsure", f"A run has only {plural(fewest, 'steady step')}; record {limits.compare_steps} or more.", None
-    low, high = interval
-    if low > 1 and speedup >= 1 + limits.compare_change:
+        return "unsure", f"A run has only {plural(fewest, 'whole cycle' if are_cycles else 'steady step')}; record {needed} or more.", None
+    (low, high), change, same = interval, COMPARE_CHANGE(limits), COMPARE_SAME(limits)
+    if low > 1 and speedup >= 1 + change:
         return "faster", "The whole interval lies above 1.", interval
-    if high < 1 and 1 / speedup >= 1 + limits.compare_change:
+    if high < 1 and 1 / speedup >= 1 + change:
         return "slower", "The whole interval lies below 1.", interval
-    if 1 / (1 + limits.compare_same) <= low and high <= 1 + limits.compare_same:
-        return "same", f"Any change is under {limits.compare_same:.0%}.", interval
+    if 1 / (1 + same) <= low and high <= 1 + same:
+        return "same", f"Any change is under {same:.0%}.", interval
     return "unsure", "The steps vary too much to tell; record more of them.", interval
 
 
-def _per_step(analysis: Analysis) -> Counter[str]:
-    process, steady = analysis.main, analysis.main.steady
-    work = process.activity.gpu.filter(IS_LAUNCHED_WORK)
-    step = process.step_of(work["launch_ns"]).fill_null(process.step_at(work["start_ns"]))
-    totals = kernel_totals(work.filter(step.is_in(steady["step"].implode())))
-    return Counter({total.name: total.total_ns // steady.height for total in totals})
+def _per_step(analysis: Analysis, steps: pl.DataFrame) -> dict[str, Counter[str]]:
+    """Time a step, in each way of dividing it that the run can tell."""
+    def mean(rows: pl.DataFrame, name: str, time: pl.Expr = LENGTH) -> Counter[str]:
+        return Counter(dict(rows.drop_nulls(name).group_by(name).agg(time.sum() // steps.height).rows()))
+
+    process = analysis.main
+    totals = {"phases": mean(process.loop_phases.filter(pl.col("step").is_in(steps["step"].implode())), "name", pl.col("duration_ns"))}
+    if isinstance(process, TracedProcess):
+        records = process.tree.records.filter(process.belongs(process.activity.gpu, steps))
+        work = records.filter(IS_LAUNCHED_WORK)
+        totals |= {
+            "kernels": mean(work.with_columns(label=renamed(work["name"], label)), "label"),
+            "kernel_classes": mean(work, "kernel_class"),
+            "operators": mean(records, "operator"),
+            "modules": mean(records, "module"),
+        }
+    return totals
 
 
-def _kernel_changes(before: Analysis, after: Analysis) -> list[KernelChange]:
-    """The largest changes, leaving out those under 5% of the kernel or 0.1% of all kernel time."""
-    old, new = _per_step(before), _per_step(after)
+def _changes(old: Counter[str], new: Counter[str]) -> list[KernelChange]:
+    """The largest changes, leaving out those under 5% of the row or 0.1% of the whole."""
     floor = max(old.total(), new.total()) / 1000
     changes = [
         KernelChange(
-            name,
+            name[:200],
             "came" if name not in old else "went" if name not in new else "grew" if new[name] > old[name] else "shrank",
             old[name],
             new[name],
@@ -99,7 +147,7 @@ def _kernel_changes(before: Analysis, after: Analysis) -> list[KernelChange]:
         for name in {*old, *new}
         if abs(new[name] - old[name]) > max(floor, 0.05 * old[name])
     ]
-    return sorted(changes, key=lambda change: (-abs(change.after_ns - change.before_ns), change.name))[:_MOST_KERNELS]
+    return sorted(changes, key=lambda change: (-abs(change.after_ns - change.before_ns), change.name))[:_MOST_CHANGES]
 
 
 def _only_in(these: list[Finding], those: list[Finding]) -> list[Finding]:
@@ -107,25 +155,25 @@ def _only_in(these: list[Finding], those: list[Finding]) -> list[Finding]:
     return list({f.rule: f for f in reversed(these) if f.severity != "note" and f.rule not in theirs}.values())[::-1]
 
 
-def _warnings(before: Analysis, after: Analysis, findings: tuple[list[Finding], list[Finding]]) -> list[str]:
-    old, new = before.meta, after.meta
-    checks = [
-        (
-            old.gpus and new.gpus and old.gpus != new.gpus,
-            f"The GPUs differ: {listing(old.gpus)} before, {listing(new.gpus)} after.",
-        ),
-        (
-            old.world_size and new.world_size and old.world_size != new.world_size,
-            f"The world sizes differ: {old.world_size} before, {new.world_size} after.",
-        ),
-        (old.format != new.format, "The formats differ, and each profiler adds its own overhead."),
-        (
-            before.main.activity.has_ops("python") != after.main.activity.has_ops("python"),
-            "Only one run recorded Python stacks, which slow the host.",
-        ),
-    ]
-    for side, analysis, own in zip(("before", "after"), (before, after), findings, strict=True):
-        markers = analysis.main.markers
-        checks.append((bool(markers and markers.inferred), f"The steps {side} are inferred; --step overrides that."))
-        checks.append((any(f.rule == "incomplete-capture" for f in own), f"The capture {side} is incomplete."))
-    return [text for applies, text in checks if applies]
+def _has_stacks(analysis: Analysis) -> bool:
+    return any("python" in process.activity.op_kinds for process in analysis.traced)
+
+
+def _warnings(before: Side, after: Side, *steps: pl.DataFrame) -> Iterator[str]:
+    old, new = before.analysis.meta, after.analysis.meta
+    if old.gpus and new.gpus and old.gpus != new.gpus:
+        yield f"The GPUs differ: {listing(old.gpus)} before, {listing(new.gpus)} after."
+    if old.world_size and new.world_size and old.world_size != new.world_size:
+        yield f"The world sizes differ: {old.world_size} before, {new.world_size} after."
+    if old.format != new.format:
+        yield "The formats differ, and each profiler adds its own overhead."
+    if _has_stacks(before.analysis) != _has_stacks(after.analysis):
+        yield "Only one run recorded Python stacks, which slow the host."
+    tokens = [own["tokens"].quantile(0.5) or 0 for own in steps]
+    if 0 < _OTHER_BATCH * min(tokens) < max(tokens):
+        yield f"The batches differ: {tokens[0]:,.0f} tokens a step before, {tokens[1]:,.0f} after."
+    for name, side, own in zip(("before", "after"), (before, after), steps, strict=True):
+        if side.analysis.main.is_inferred:
+            yield f"The steps {name} are inferred; --step overrides that."
+        if own["regime"].n_unique() > 1:
+            yield f"The step time {name} changed during the run; `traceql inspect` says where."

@@ -1,146 +1,144 @@
-"""Reduce an analysed trace to the small summary that reports and job analysis read."""
+"""Reduce an analysed trace to the small summary that reports, gates and job analysis read."""
 
 from collections.abc import Mapping
 
 import msgspec
 import polars as pl
 
-from traceql.analysis import intervals
-from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.lexicon import any_of
-from traceql.analysis.steps.process import Process
-from traceql.analysis.steps.tiling import DURATION, IDLE
-from traceql.analysis.steps.timed import UNKNOWN_IN_LOGS
+from traceql.analysis import highlights, intervals
+from traceql.analysis.intervals import LENGTH
+from traceql.analysis.jobs.collectives import collective_runs
+from traceql.analysis.kernel_names import label
+from traceql.analysis.steps.columns import DURATION, IDLE
+from traceql.analysis.steps.process import Process, cycle_of, median_ns, usual_ns
+from traceql.analysis.steps.traced import TracedProcess
 from traceql.analysis.trace import Analysis
-from traceql.model.names import Named, readable_name, search
-from traceql.model.summary import (
-    COUNTED,
-    DIRECTIONS,
-    PARTS,
-    CollectiveRun,
-    Digest,
-    Finding,
-    KernelTotal,
-    ProcessDetail,
-    ProcessSummary,
-    StepSummary,
-    TraceSummary,
-)
-from traceql.vocabulary import host
+from traceql.model.columns import Detail
+from traceql.model.digest import Digest, ProcessDetail, Request, Timing
+from traceql.model.names import Named, search
+from traceql.model.summary import COUNTED, DIRECTIONS, PARTS, KernelTotal, ProcessSummary, StepSummary, TraceSummary
 from traceql.model.wording import valid_unicode
 
-_TOP_KERNELS = 5
 _KEPT_STEPS = 200
-_KEPT_COLLECTIVES = 2000
 
 
-def digest(analysis: Analysis, findings: list[Finding]) -> Digest:
+def digest(analysis: Analysis, request: Request) -> Digest:
+    """Without findings."""
     meta, frames = analysis.meta, analysis.frames
-    on_gpu = [process for process in analysis.processes if process.activity.gpu.height] or [analysis.main]
+    on_gpu: list[Process] = [process for process in analysis.traced if process.activity.gpu.height] or [analysis.main]
     processes = [
         ProcessSummary(
             pid=process.pid,
-            rank=meta.rank if on_gpu == [process] else None,  # a launcher's rank is not that of its several workers
-            devices=[device for device in process.activity.devices if device is not None],
-            counts=_counts(process.activity.frames),
-            steps=step_summary(process),
+            # A launcher's rank is not that of its several workers.
+            rank=meta.rank if on_gpu == [process] and process.rank is None else process.rank,
+            devices=[one for one in process.activity.devices if one is not None] if isinstance(process, TracedProcess) else [],
+            counts=_counts(process.frames),
+            steps=_step_summary(process),
         )
         for process in analysis.processes
     ]
     copied = dict(frames["copies"].group_by("direction").agg(pl.sum("bytes")).rows())
     first, last = analysis.span
+    in_steps = [_in_steps(process) for process in analysis.traced]
+    totals = kernel_totals(pl.concat(in_steps)) if in_steps else []
     summary = TraceSummary(
         path=valid_unicode(analysis.recording.path),
         format=meta.format,
+        format_title=analysis.recording.traits.title,
+        has_timeline=analysis.recording.traits.has_timeline,
         rank=meta.rank,
         world_size=meta.world_size,
         role=meta.role,
-        complete=not any(finding.rule == "incomplete-capture" for finding in findings),
         frameworks=[framework.name for framework in analysis.lexicon.frameworks],
         gpus=meta.gpus,
         duration_ns=last - first,
         counts=_counts(frames),
         untimed=meta.untimed,
-        kernel_time_ns=intervals.length(frames["kernels"]),
+        kernel_time_ns=intervals.length(analysis.records("kernels")),
+        step_kernel_time_ns=sum(total.total_ns for total in totals),
         gpu_busy_ns=sum(map(intervals.length, analysis.busy_by_device.values())),
         copy_bytes={direction: copied.get(direction, 0) for direction in DIRECTIONS},
-        top_kernels=kernel_totals(frames["kernels"])[:_TOP_KERNELS],
+        top_kernels=totals[: request.top],
         steps=processes[analysis.processes.index(analysis.main)].steps,
         processes=processes,
-        findings=findings,
     )
-    names = Named(frames["kernels"]).names.sort()
-    patterns = (*analysis.settings.require_kernel, *analysis.settings.forbid_kernel)
-    return Digest(
-        summary,
-        [_detail(process) for process in analysis.processes],
-        steady_median_ns=median_ns(analysis.main.steady),
-        period_ns=(meta.origin_ns + first, meta.origin_ns + last) if meta.origin_ns else None,
-        kernel_matches={pattern: next(iter(names.filter(search(names, pattern))), None) for pattern in patterns},
-    )
+    details = [_detail(process) for process in analysis.processes]
+    if request.detail > Detail.TIMING:
+        highlights.add_to(summary, details, analysis, request.top)
+    return Digest(summary, details, period_ns=(meta.origin_ns + first, meta.origin_ns + last) if meta.origin_ns else None)
 
 
 def _counts(frames: Mapping[str, pl.DataFrame]) -> dict[str, int]:
     return {name: frames[name].height for name in COUNTED}
 
 
-def median_ns(steps: pl.DataFrame) -> int | None:
-    return round(steps.select(DURATION.median()).item()) if steps.height else None
+def _in_steps(process: TracedProcess) -> pl.DataFrame:
+    kernels = process.activity.records("kernels").select("name", "start_ns", "end_ns", "launch_ns")
+    inside = process.belongs(kernels, process.steps) if process.has_steps else None
+    return kernels if inside is None or inside.all() else kernels.filter(inside)
 
 
-def step_summary(process: Process) -> StepSummary:
-    markers, working = process.markers, process.working
+def mean_parts(steps: pl.DataFrame) -> dict[str, int]:
+    return {part: round(steps[f"{part}_ns"].sum() / max(steps.height, 1)) for part in PARTS}
+
+
+def _step_summary(process: Process) -> StepSummary:
+    working, steps = process.working, process.steps
     return StepSummary(
         pid=process.pid,
-        marker=markers.label[:200] if markers else None,
-        inferred=bool(markers and markers.inferred),
-        count=process.steps.height,
-        idle=int(process.steps["idle"].sum()),
+        marker=process.marker,
+        inferred=process.is_inferred,
+        count=steps.height,
+        idle=int(steps["idle"].sum()),
         median_ns=median_ns(working) if process.has_steps else None,
-        gpu_idle_ns=None if process.is_log else int(working["gpu_idle_ns"].sum()),
+        gpu_idle_ns=None if process.unknown else int(working["gpu_idle_ns"].sum()),
         breakdown_ns={part: int(working[f"{part}_ns"].sum()) for part in PARTS},
-        unknown=UNKNOWN_IN_LOGS if process.is_log else [],
+        unknown=list(process.unknown),
+        steady=process.steady.height,
+        warmup=int(steps["warmup"].sum()),
+        unrecorded=int(steps["unrecorded"].sum()),
+        steady_median_ns=median_ns(process.steady),
+        steady_breakdown_ns=mean_parts(process.judged),
+        backlog_ns=int(steps["backlog_ns"].sum()),
+        cycle_steps=cycle_of(process.typical),
+        cycle_ns=timing(process).cycle_ns,
+    )
+
+
+def timing(process: Process) -> Timing:
+    steady, cycle = process.steady, cycle_of(process.typical)
+    if steady.is_empty():
+        return Timing()
+    return Timing(
+        median_ns=median_ns(steady),
+        mean_ns=round(steady["duration_ns"].sum() / steady.height),
+        cycle_ns=round(usual_ns(process.typical["duration_ns"].to_list(), cycle)) if cycle else None,
+        phase_ns={phase: median_ns(steps) or 0 for phase, steps in process.alike.items() if phase},
     )
 
 
 def kernel_totals(kernels: pl.DataFrame) -> list[KernelTotal]:
-    """By readable name, the longest first."""
+    """By label, the longest first."""
     totals: dict[str, KernelTotal] = {}
     for name, count, total_ns in kernels.lazy().group_by("name").agg(pl.len(), LENGTH.sum()).collect().rows():
-        label = readable_name(name or "")[:200]
-        total = totals.setdefault(label, KernelTotal(label, 0, 0))
+        total = totals.setdefault(short := label(name or ""), KernelTotal(short, 0, 0))
         total.count += count
         total.total_ns += total_ns
     return sorted(totals.values(), key=lambda total: (-total.total_ns, total.name))
 
 
 def _detail(process: Process) -> ProcessDetail:
-    first = process.steps.head(_KEPT_STEPS)
-    runs, span_ns = _collective_runs(process)
+    times = process.steps.head(_KEPT_STEPS).select(
+        whole=pl.when(~IDLE).then(DURATION), own=pl.when(~IDLE).then(DURATION - pl.col("communication_ns"))
+    )
+    runs, span_ns = collective_runs(process) if isinstance(process, TracedProcess) else ([], 0)
+    patterns = (*process.settings.require_kernel, *process.settings.forbid_kernel)
+    names = Named(process.frames["kernels"]).names.sort() if patterns else pl.Series()
     return ProcessDetail(
-        step_ns=first.select(pl.when(~IDLE).then(DURATION)).to_series().to_list(),
-        own_ns=first.select(pl.when(~IDLE).then(DURATION - pl.col("communication_ns"))).to_series().to_list(),
+        step_ns=times["whole"].to_list(),
+        own_ns=times["own"].to_list(),
         collectives=msgspec.msgpack.encode(runs),
         collective_span_ns=span_ns,
+        timing=timing(process),
+        kernel_matches={pattern: next(iter(names.filter(search(names, pattern))), None) for pattern in patterns},
     )
-
-
-def _collective_runs(process: Process) -> tuple[list[CollectiveRun], int]:
-    """The first collectives, and the working time that they fall in."""
-    rows = process.activity.frames["kernels"].filter(pl.col("collective").is_not_null(), END.is_not_null())
-    if rows.is_empty():
-        return [], 0
-    kept = rows.sort(START, maintain_order=True).head(_KEPT_COLLECTIVES)
-    until = kept["end_ns"][-1] if kept.height < rows.height else process.windows["end_ns"][-1]
-    span_ns = intervals.length(process.working.select(START.clip(upper_bound=until), END.clip(upper_bound=until)))
-    step = process.step_of(process.activity.of_launch(kept, "start_ns"))
-    names = process.steps["name"]
-    # Ranks agree on a step's own number even when their captures began at different steps.
-    numbered = search(names, any_of((host.PROFILER_STEP, host.PLAIN_STEP))).all() and names.n_unique() == len(names)
-    kept = kept.with_columns(step=names.gather(step) if numbered else step.cast(pl.String))
-    if process.has_steps and step.count():
-        kept = kept.drop_nulls("step")
-    group = pl.concat_str(pl.col("group", "group_ranks").cast(pl.String), separator=" ", ignore_nulls=True)
-    kept = kept.with_columns(group=pl.when(pl.col("group").is_not_null()).then(group.str.head(60)))
-    keys = ("group", "collective", "step", "bytes")
-    return [CollectiveRun(*row) for row in kept.group_by(keys, maintain_order=True).agg(LENGTH).rows()], span_ns

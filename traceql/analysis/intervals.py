@@ -12,7 +12,10 @@ EMPTY = pl.DataFrame(schema={"start_ns": pl.Int64, "end_ns": pl.Int64})
 
 def union(*frames: pl.DataFrame) -> pl.DataFrame:
     """The set of all instants in any row. Rows without a time are left out."""
-    rows = pl.concat([frame.select(START, END) for frame in frames if frame.height] or [EMPTY])
+    filled = [frame.select("start_ns", "end_ns") for frame in frames if frame.height]
+    if not filled:
+        return EMPTY
+    rows = pl.concat(filled)
     if not rows.select((END > START).fill_null(False).all()).item():
         rows = rows.filter(END > START)
     if rows.is_empty():
@@ -23,13 +26,17 @@ def union(*frames: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([starts.filter(opens), ends.filter(opens.shift(-1, fill_value=True))])
 
 
+def span(start: int, end: int) -> pl.DataFrame:
+    return pl.DataFrame({"start_ns": [start], "end_ns": [end]}, EMPTY.schema)
+
+
 def length(intervals: pl.DataFrame) -> int:
     return int(intervals.lazy().select(LENGTH.sum()).collect().item())
 
 
 def hull(*frames: pl.DataFrame) -> tuple[int, int] | None:
     """The first start and the last end."""
-    bounds = [frame.select(START.min(), pl.max_horizontal(START.max(), END.max()).alias("end_ns")) for frame in frames]
+    bounds = [frame.select(START.min(), pl.max_horizontal(START.max(), END.max()).alias("end_ns")) for frame in frames if frame.height]
     first, last = pl.concat([EMPTY, *bounds]).select(START.min(), END.max()).row(0)
     return None if first is None else (first, last)
 
@@ -68,6 +75,11 @@ def subtract(a_set: pl.DataFrame, other_set: pl.DataFrame) -> pl.DataFrame:
 
 
 def intersect(a_set: pl.DataFrame, other_set: pl.DataFrame) -> pl.DataFrame:
+    if a_set.is_empty() or other_set.is_empty():
+        return EMPTY
+    if other_set.height == 1:
+        start, end = other_set.row(0)
+        return a_set.lazy().filter(END > start, START < end).select(START.clip(start, end), END.clip(start, end)).collect()
     return subtract(a_set, subtract(a_set, other_set))
 
 
@@ -84,17 +96,26 @@ def containing(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
 def outermost(rows: pl.DataFrame) -> pl.DataFrame:
     """The rows that lie inside no other, sorted."""
     reached = END.cum_max().shift(1)
-    return _outer_first(rows).filter(((END > reached) | (START >= reached)).fill_null(True))
+    return outer_first(rows).filter(((END > reached) | (START >= reached)).fill_null(True))
 
 
 def innermost(rows: pl.DataFrame, times: pl.Series) -> pl.DataFrame:
     """For each time, the latest-starting row that holds it, or a row of nulls."""
-    rows = _outer_first(rows)
-    ends = rows["end_ns"]
-    # Each row points to the nearest earlier one that ends later; pointer jumping finds those in a few rounds.
-    previous = pl.int_range(rows.height, dtype=pl.UInt32, eager=True).shift(1)
-    parents = _climb(previous, ends, ends, None)
-    return rows.select(pl.all().gather(_climb(_last_started(rows, times), times, ends, parents)))
+    if rows.is_empty():
+        return rows.clear(len(times))
+    rows = outer_first(rows)
+    return rows.select(pl.all().gather(holding(rows, enclosing(rows), times)))
+
+
+def enclosing(ordered: pl.DataFrame) -> pl.Series:
+    """For rows as `outer_first` sorts them, the nearest earlier row that ends no sooner; found by pointer jumping."""
+    previous = pl.int_range(ordered.height, dtype=pl.UInt32, eager=True).shift(1)
+    return _climb(previous, ordered["end_ns"] - 1, ordered["end_ns"], None)
+
+
+def holding(ordered: pl.DataFrame, parents: pl.Series, times: pl.Series) -> pl.Series:
+    """For each time, the position of the latest-starting row that holds it, or null."""
+    return _climb(_last_started(ordered, times), times, ordered["end_ns"], parents)
 
 
 def _climb(pointers: pl.Series, times: pl.Series, ends: pl.Series, parents: pl.Series | None) -> pl.Series:
@@ -105,7 +126,7 @@ def _climb(pointers: pl.Series, times: pl.Series, ends: pl.Series, parents: pl.S
     return pointers
 
 
-def _outer_first(rows: pl.DataFrame) -> pl.DataFrame:
+def outer_first(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.drop_nulls(["start_ns", "end_ns"]).sort(START, END, descending=[False, True], maintain_order=True)
 
 

@@ -5,15 +5,9 @@ from functools import cached_property
 
 import polars as pl
 
-from traceql.model.names import search
+from traceql.model.names import any_of, search
 from traceql.model.settings import Names
 from traceql.vocabulary import COLLECTIVE_KERNEL, FRAMEWORKS, GENERIC, Framework
-
-
-def any_of(patterns: Iterable[str]) -> str:
-    """One pattern for many. A leading `(?i)` is scoped to its own, as Python requires."""
-    scoped = (f"(?i:{p[4:]})" if p.startswith("(?i)") else f"(?:{p})" for p in patterns if p)
-    return "|".join(scoped)
 
 
 class Lexicon:
@@ -25,7 +19,10 @@ class Lexicon:
     @cached_property
     def frameworks(self) -> list[Framework]:
         names = self._host_names.filter(search(self._host_names, any_of(known.signs for known in FRAMEWORKS)))
-        return [known for known in FRAMEWORKS if known.name in self._declared or search(names, known.signs).any()]
+        found = [known for known in FRAMEWORKS if known.name in self._declared or search(names, known.signs).any()]
+        if any(known.work_marker for known in found):
+            return found
+        return [known for known in FRAMEWORKS if known in found or search(self._host_names, known.weak_signs).any()]
 
     def pattern(self, role: str) -> str:
         """All names for a role: a text field of `Framework`."""
@@ -35,10 +32,9 @@ class Lexicon:
     def collective(self) -> str:
         return any_of((COLLECTIVE_KERNEL, *self.own.collective))
 
-    def fix(self, rule: str, cause: str | None, general: str) -> str:
-        """The advice of the first detected framework that has some; a rule-wide hint adds to an empty capture's."""
+    def advice(self, rule: str, cause: str | None) -> str | None:
+        """That of the first detected framework that has some."""
         for framework in self.frameworks:
             if advice := framework.fixes.get(f"{rule}/{cause}") or framework.fixes.get(rule):
-                replaces = rule in ("offload-dominated", "weight-sync", "idle-spin") or cause == "idle-window"
-                return f"{framework.name}: {advice}" + ("" if replaces else f" {general}")
-        return general
+                return f"{framework.name}: {advice}"
+        return None

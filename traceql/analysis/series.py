@@ -3,14 +3,14 @@
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, KIND
-from traceql.analysis.steps.breakdown import PART_COLUMNS
 from traceql.analysis.intervals import END, LENGTH, START
+from traceql.analysis.steps.breakdown import PART_COLUMNS
 from traceql.analysis.steps.phases import OFFLOAD_PHASES, PHASE
 from traceql.analysis.steps.process import Process
 from traceql.analysis.steps.tiling import DURATION, IDLE
 from traceql.analysis.tables import BYTES_IN_USE
 from traceql.analysis.trace import Analysis
+from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, KIND
 from traceql.model.names import each, per_name, readable_name
 from traceql.model.summary import Finding
 

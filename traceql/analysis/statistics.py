@@ -8,7 +8,7 @@ _QUANTILE = 2.1  # a little over the normal 1.96, so that rounding to whole rank
 _MOST_STEPS = 500
 
 
-def ratio_interval(before: Sequence[int], after: Sequence[int]) -> tuple[float, float]:
+def ratio_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
     """95% interval for before / after, from the ranks of all pairwise ratios, as Hodges and Lehmann's is.
 
     It assumes no distribution, so it holds with spikes, and where steps are of two kinds as prefill and decode are.
@@ -22,7 +22,7 @@ def ratio_interval(before: Sequence[int], after: Sequence[int]) -> tuple[float, 
     return min(ratios[rank], centre), max(ratios[-1 - rank], centre)
 
 
-def _thinned(values: Sequence[int]) -> list[int]:
+def _thinned(values: Sequence[float]) -> list[float]:
     """Evenly spaced quantiles. Every nth step in time order could be all of one kind, in a run with a cycle."""
     ordered, count = sorted(values), min(len(values), _MOST_STEPS)
     return [ordered[(2 * index + 1) * len(ordered) // (2 * count)] for index in range(count)]

@@ -5,21 +5,26 @@ from functools import cached_property
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.tree.activity import Activity
+from traceql.analysis.kernel_names import collective_kind, qualified_name
 from traceql.analysis.lexicon import Lexicon
 from traceql.analysis.steps.process import Process
-from traceql.model.names import Named, collective_kind, each, per_name, qualified_name, search, short_name
-from traceql.model.recording import Recording, widened
-from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
+from traceql.analysis.steps.timed import TimedProcess
+from traceql.analysis.steps.traced import TracedProcess
+from traceql.model.frames import EVENT_FRAMES
+from traceql.model.names import Named, per_name, renamed, search
+from traceql.model.recording import Recording
 from traceql.model.settings import Settings
 
 
 class Analysis:
-    def __init__(self, recording: Recording, settings: Settings) -> None:
+    """`graph_trace` is another trace, which shows this one's graphs being built."""
+
+    def __init__(self, recording: Recording, settings: Settings, graph_trace: "Analysis | None" = None) -> None:
         self.recording = recording
         self.meta = recording.meta
         self.settings = settings
         self.limits = settings.thresholds
+        self.graph_trace = graph_trace
 
     @cached_property
     def lexicon(self) -> Lexicon:
@@ -32,76 +37,76 @@ class Analysis:
         kernels = self.recording["kernels"]
 
         def by_name(names: pl.Series) -> pl.Series:
-            qualified = each(qualified_name)(names)
+            qualified = pl.Series(list(map(qualified_name, names)), dtype=pl.String)
             is_collective = search(qualified, self.lexicon.collective)
             kinds = (collective_kind(name) if hit else None for name, hit in zip(qualified, is_collective, strict=True))
             return pl.Series(kinds, dtype=pl.Categorical)
 
         kind = per_name(kernels["name"], by_name)
-        if kernels["collective"].null_count() < kernels.height:  # the recorded one tells all-to-all from send/receive
-            recorded = per_name(kernels["collective"], lambda names: each(collective_kind)(names).cast(pl.Categorical))
+        if kernels["collective"].count():  # the recorded one tells all-to-all from send/receive
+            recorded = renamed(kernels["collective"], collective_kind)
             kind = pl.select(pl.when(kind.is_not_null()).then(recorded.fill_null(kind))).to_series()
         return dict(self.recording.frames) | {"kernels": kernels.with_columns(collective=kind)}
 
-    def public_frame(self, name: str) -> pl.DataFrame:
-        if name != "kernels":
-            return widened(self.recording[name])
-        kernels = self.frames["kernels"]
-        return widened(kernels.with_columns(short_name=per_name(kernels["name"], each(short_name))))
-
     @cached_property
-    def processes(self) -> list[Process]:
-        distinct = (self.frames[name].lazy().select(pl.col("pid").unique()).collect() for name in EVENT_FRAMES)
-        pids = sorted({pid for frame in distinct for pid in frame["pid"].drop_nulls()})
+    def traced(self) -> list[TracedProcess]:
+        """The processes that have a timeline."""
+        if not self.recording.traits.has_timeline:
+            return []
+        pids = sorted({pid for name in EVENT_FRAMES for pid in _distinct(self.frames[name]["pid"])})
         if len(pids) <= 1:
             by_pid = {pids[0] if pids else None: self.frames}
         else:
-            split = {
-                name: frame.partition_by("pid", as_dict=True) for name, frame in self.frames.items() if "pid" in frame
-            }
+            split = {name: frame.partition_by("pid", as_dict=True) for name, frame in self.frames.items() if "pid" in frame}
             by_pid = {
                 pid: self.frames | {name: parts.get((pid,), self.frames[name].clear()) for name, parts in split.items()}
                 for pid in pids
             }
-        return [
-            Process(pid, Activity(frames, self.lexicon), self.meta, self.settings) for pid, frames in by_pid.items()
-        ]
+        trees = [process.tree for process in self.graph_trace.traced] if self.graph_trace else []
+        return [TracedProcess(pid, frames, self.lexicon, self.settings, self.meta, trees) for pid, frames in by_pid.items()]
+
+    @cached_property
+    def processes(self) -> list[Process]:
+        return [*self.traced] or [TimedProcess(None, None, self.frames, self.lexicon, self.settings)]
 
     @cached_property
     def main(self) -> Process:
         """The process with the most GPU time; failing that, the most steps."""
         if len(self.processes) == 1:
             return self.processes[0]
-        return max(self.processes, key=lambda process: (intervals.length(process.activity.gpu), process.steps.height))
+        return max(self.traced, key=lambda process: (intervals.length(process.activity.gpu), process.steps.height))
 
     @cached_property
     def span(self) -> tuple[int, int]:
-        spans = [span for process in self.processes if (span := process.activity.span)]
-        if self.meta.format == "log":
-            return 0, int(self.main.windows["duration_ns"].sum())
-        return min((first for first, _ in spans), default=0), max((last for _, last in spans), default=0)
+        spans = [span for process in self.traced if (span := process.activity.span)]
+        timed_ns = 0 if self.traced else int(self.main.windows["duration_ns"].sum())
+        return min((first for first, _ in spans), default=0), max((last for _, last in spans), default=timed_ns)
 
     @property
     def steps(self) -> pl.DataFrame:
         return pl.concat(process.steps for process in self.processes)
 
+    def records(self, name: str) -> pl.DataFrame:
+        """A GPU frame with the times that timing uses."""
+        parts = [process.activity.records(name).drop("launch_ns") for process in self.traced]
+        return pl.concat(parts, how="vertical_relaxed") if parts else self.frames[name]
+
+    def used_by_others(self, process: TracedProcess) -> pl.DataFrame:
+        """When another process kept one of this one's GPUs busy."""
+        others = (other.activity.busy_by_device for other in self.traced if other is not process and other.rank == process.rank)
+        return intervals.union(*(busy[device] for busy in others for device in process.activity.devices if device in busy))
+
     @cached_property
-    def busy_by_device(self) -> dict[int | None, pl.DataFrame]:
-        """The union of all processes' records."""
-        by_device: dict[int | None, list[pl.DataFrame]] = {}
-        for process in self.processes:
+    def busy_by_device(self) -> dict[tuple[int | None, int | None], pl.DataFrame]:
+        """The union of all processes' records, by rank and device: each merged rank numbers its own devices."""
+        by_device: dict[tuple[int | None, int | None], list[pl.DataFrame]] = {}
+        for process in self.traced:
             for device, busy in process.activity.busy_by_device.items():
-                by_device.setdefault(device, []).append(busy)
+                by_device.setdefault((process.rank, device), []).append(busy)
         return {device: intervals.union(*sets) if sets[1:] else sets[0] for device, sets in by_device.items()}
 
-    def with_steps(self, name: str) -> pl.DataFrame:
-        """A public frame; GPU rows get the `step` that launched them."""
-        frame = self.public_frame(name)
-        if name not in GPU_FRAMES:
-            return frame
-        step = pl.repeat(None, frame.height, dtype=pl.Int64, eager=True)
-        for process in self.processes:
-            rows = (frame["pid"] == process.pid).arg_true() if frame.height else None
-            if rows is not None and len(rows):
-                step = step.scatter(rows, process.step_of(process.activity.of_launch(frame[rows], "start_ns")))
-        return frame.with_columns(step=step)
+
+def _distinct(numbers: pl.Series) -> list[int]:
+    """Most traces have one process, and that is quicker to see than to count."""
+    low = numbers.min()
+    return ([low] if low == numbers.max() else numbers.unique().drop_nulls().to_list()) if isinstance(low, int) else []

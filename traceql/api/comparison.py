@@ -1,134 +1,177 @@
 """`traceql.compare` and its result."""
 
-from typing import Any
+from pathlib import Path
 
-import msgspec
+from msgspec.structs import astuple, replace
 
-from traceql.analysis.compare import compare_runs
-from traceql.analysis.trace import Analysis
-from traceql.running.paths import PathLike, all_traces, failure
-from traceql.api.trace import Trace, analysis_of
-from traceql.detectors import trace_findings
+from traceql.analysis.compare import Side, compare_runs
+from traceql.analysis.jobs.overview import is_one_run
+from traceql.analysis.jobs.pairing import identities, pair
+from traceql.api.result import Result
+from traceql.api.trace import Trace, request_for, sources_of
+from traceql.model.columns import Detail
+from traceql.model.digest import Digest, Request
 from traceql.model.errors import UsageError
-from traceql.model.summary import ComparisonReport, FileError, Finding, KernelChange, Verdict
-from traceql.model.wording import valid_unicode
+from traceql.model.settings import Settings
+from traceql.model.summary import ComparisonReport, FileError, Finding, KernelChange, Pair, Verdict
+from traceql.model.wording import duration, listing, shorten, valid_unicode
+from traceql.reports.results import comparison_sections
+from traceql.reports.sections import Section
+from traceql.running.assembly import assemble
+from traceql.running.engines import Reading, reduce_files
+from traceql.running.loading import digest_of
+from traceql.running.outputs import PAGE, write_output
+from traceql.running.paths import PathLike, failure
+
+_STANDS_OUT = 1.05  # one rank's slowdown, over that of the job's slowest rank
 
 
-class Comparison:
+class Comparison(Result[ComparisonReport]):
     """Two runs over their steady working steps. Times are per step."""
 
-    def __init__(self, report: ComparisonReport) -> None:
-        self._report = report
+    def __init__(self, report: ComparisonReport, inputs: list[str]) -> None:
+        super().__init__(report)
+        self._inputs = inputs
 
     @property
     def speedup(self) -> float | None:
-        """The median step before over the median step after; None without steps."""
-        return self._report.speedup
+        """The median step before over that after, or the cycle's time a step; None without steps."""
+        return self.report.speedup
 
     @property
     def interval(self) -> tuple[float, float] | None:
         """The 95% confidence interval of `speedup`; None with too few steps."""
-        return self._report.interval
+        return self.report.interval
 
     @property
     def verdict(self) -> Verdict:
-        return self._report.verdict
+        return self.report.verdict
 
     @property
     def breakdown_delta_ns(self) -> dict[str, int]:
         """For each part, after minus before."""
-        return self._report.breakdown_delta_ns
+        return self.report.breakdown_delta_ns
 
     @property
     def kernels(self) -> list[KernelChange]:
         """Those that grew, shrank, came or went, the largest change first."""
-        return self._report.kernels
+        return self.report.kernels
+
+    @property
+    def kernel_classes(self) -> list[KernelChange]:
+        return self.report.kernel_classes
+
+    @property
+    def operators(self) -> list[KernelChange]:
+        return self.report.operators
+
+    @property
+    def modules(self) -> list[KernelChange]:
+        return self.report.modules
+
+    @property
+    def phases(self) -> list[KernelChange]:
+        return self.report.phases
 
     @property
     def findings_fixed(self) -> list[Finding]:
-        return self._report.findings_fixed
+        return self.report.findings_fixed
 
     @property
     def findings_new(self) -> list[Finding]:
-        return self._report.findings_new
+        return self.report.findings_new
 
     @property
     def warnings(self) -> list[str]:
         """Reasons to doubt that the runs are comparable."""
-        return self._report.warnings
+        return self.report.warnings
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `traceql compare --json` prints."""
-        report: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._report))
-        return report
-
-    def to_markdown(self) -> str:
-        from traceql.reports.markdown import comparison_markdown
-
-        return comparison_markdown(self._report)
+    def failure(self, max_slowdown: float) -> str | None:
+        """Why the runs fail a limit in percent, or None if they pass. Raises `TraceError` if there are no steps."""
+        report = self.report
+        if not report.before.step_ns or not report.after.step_ns:
+            raise UsageError("A slowdown limit needs steps in both runs; mark them, or name their range with --step.")
+        if not report.complete:
+            return "A capture is incomplete or missing, so the runs cannot be said to pass."
+        for name, before, after in map(astuple, [Pair("The step", report.before.step_ns, report.after.step_ns), *report.pairs]):
+            if before and not after:
+                return f"{shorten(name)} has no steady steps after, so it cannot be said to pass."
+            if before and not after * 100 <= before * (100 + max_slowdown):  # a limit that is not a number never passes
+                return f"{shorten(name)} takes {duration(after)} against {duration(before)}, more than {max_slowdown:g}% slower."
+        return None
 
     def to_html(self) -> str:
         """A page with a plot that works offline."""
-        from traceql.reports.page import comparison_page
+        from traceql.reports.explorer import comparison_page  # loads Plotly
 
-        return comparison_page(self._report)
+        return comparison_page(self.report)
 
-    def __repr__(self) -> str:
-        from traceql.reports.terminal import plain
-        from traceql.reports.text_tables import comparison_text
+    def save_html(self, path: PathLike) -> None:
+        """It replaces only an empty file or another page of traceql's."""
+        write_output(Path(path), self.to_html(), PAGE, self._inputs)
 
-        return plain(lambda screen: comparison_text(screen, self._report))
+    def _sections(self, *, brief: bool) -> list[Section]:
+        return comparison_sections(self.report, brief=brief)
 
-    def _repr_html_(self) -> str:
-        from traceql.reports.html import comparison_fragment
 
-        return comparison_fragment(self._report)
+class _Run:
+    """One side: a trace, or a directory of them."""
+
+    def __init__(self, source: Trace | PathLike, request: Request, *, cache: bool) -> None:
+        self.sources, found = sources_of(source, request, cache=cache)
+        timing = replace(request, detail=Detail.TIMING)
+        results = [digest_of(self.sources.only, timing)] if len(self.sources) == 1 else reduce_files(found.paths, timing, Reading(cache=cache))
+        self.report, self.digests = assemble(list(results), request.settings)
+        if self.report.errors:
+            raise failure(self.report.errors[0])
+        for digest in self.digests:
+            if (empty := digest.meanings.get("empty")) and any(one.rule == empty.rule and one.severity == "error" for one in digest.summary.findings):
+                message = f"It is an empty capture ({empty.cause}) and cannot be compared; `traceql inspect` gives the fix."
+                raise failure(FileError(digest.summary.path, message))
+        self.inputs = [*found.inputs, *(digest.summary.path for digest in self.digests)]
+        self.members = identities(self.digests, {valid_unicode(path): name for path, name in found.names.items()})
+        self.slowest = max(self.digests, key=lambda one: (one.summary.kernel_time_ns > 0, one.summary.steps.median_ns or 0))
+
+    def side(self, digest: Digest) -> Side:
+        index = next(at for at, one in enumerate(self.digests) if one is digest)
+        return Side(self.sources[index], [*digest.summary.findings, *self.report.findings])
 
 
 def compare(
-    before: Trace | PathLike, after: Trace | PathLike, *, step: str | None = None, cache: bool = True
+    before: Trace | PathLike,
+    after: Trace | PathLike,
+    *,
+    step: str | None = None,
+    cache: bool = True,
+    settings: Settings | None = None,
 ) -> Comparison:
-    """Compare two traces or logs. A job's directory is represented by its slowest rank.
+    """Compare two traces, logs or directories. Traces are paired by rank, else by name without its timestamps.
 
-    Raises `TraceError` if a capture is empty: that is never a speed-up.
+    A job is represented by its slowest rank, and other directories by the pair that fares worst. Raises `TraceError` if a
+    capture is empty: that is never a speed-up.
     """
-    (old, old_findings), (new, new_findings) = (_side(source, step, cache) for source in (before, after))
-    return Comparison(compare_runs(old, new, (old_findings, new_findings)))
-
-
-def exceeds(result: Comparison, max_slowdown: float) -> bool:
-    """Whether the median step grew by more than that many percent."""
-    before, after = result._report.before.median_ns, result._report.after.median_ns
-    if not before or not after:
-        raise UsageError("A slowdown limit needs steps in both runs; mark them, or name their range with --step.")
-    return not after * 100 <= before * (100 + max_slowdown)  # a limit that is not a number never passes
-
-
-def _side(source: Trace | PathLike, step: str | None, cache: bool) -> tuple[Analysis, list[Finding]]:
-    job_findings: list[Finding] = []
-    if not isinstance(source, Trace) and len(paths := all_traces([source])) > 1:
-        from traceql.api.inspection import inspect
-
-        job = inspect(paths, step=step, cache=cache)
-        if job.errors:
-            raise failure(job.errors[0])
-        for trace in job.traces:
-            _refuse_empty(trace.path, trace.findings)
-        _, source = max(
-            zip(job.traces, paths, strict=True),
-            key=lambda pair: (pair[0].kernel_time_ns > 0, pair[0].steps.median_ns or 0),
-        )
-        job_findings = job._report.findings
-    analysis = analysis_of(source, step, cache=cache)
-    findings = trace_findings(analysis)
-    _refuse_empty(analysis.recording.path, findings)
-    return analysis, findings + job_findings
-
-
-def _refuse_empty(path: str, findings: list[Finding]) -> None:
-    for finding in findings:
-        if finding.rule == "empty-capture" and finding.severity == "error":
-            message = (
-                f"It is an empty capture ({finding.cause}) and cannot be compared; `traceql inspect` gives the fix."
-            )
-            raise failure(FileError(valid_unicode(path), message))
+    request = request_for(settings, step=step)
+    old, new = (_Run(source, request, cache=cache) for source in (before, after))
+    matched = pair(*([identity for identity, *_ in run.members] for run in (old, new)))
+    pairs, ratios = [], []
+    for (_, earlier, at), (identity, later, position) in ((old.members[i], new.members[j]) for i, j in matched):
+        ours, theirs = earlier.details[at].timing, later.details[position].timing
+        # Serving phases of one trace are the comparison's own business, which also matches their batch sizes.
+        times = ours.against(theirs) or [("median step", ours.median_ns, None)]
+        pairs += [Pair(f"{identity.label}: {what}" if len(matched) > 1 else what, *both) for what, *both in times if len(matched) > 1 or len(times) > 1]
+        ratios += [(after_ns / before_ns, earlier, later) for _, before_ns, after_ns in times if before_ns and after_ns]
+    shown = old.slowest, new.slowest
+    worst = max(ratios, key=lambda row: row[0], default=None)
+    of_slowest = (new.slowest.summary.steps.median_ns or 0) / (old.slowest.summary.steps.median_ns or 1)
+    if worst and (not is_one_run(new.report.traces) or worst[0] > _STANDS_OUT * max(of_slowest, 1)):
+        shown = worst[1], worst[2]
+    report = compare_runs(old.side(shown[0]), new.side(shown[1]))
+    report.pairs = pairs
+    for name, run in (("before", old), ("after", new)):
+        if broken := [Path(digest.summary.path).name for digest in run.digests if not digest.summary.complete]:
+            report.warnings.append(f"The capture {name} is incomplete: {listing(broken, 3)}.")
+            report.complete = False
+    if len(old.digests) > 1 and (lacking := sorted(set(range(len(old.members))) - {i for i, _ in matched})):
+        report.warnings.append(f"The run after has nothing to pair with {listing(old.members[i][0].label for i in lacking)}.")
+        report.complete &= old.slowest.summary.world_size != new.slowest.summary.world_size  # a job of another size
+    return Comparison(report, [*old.inputs, *new.inputs])

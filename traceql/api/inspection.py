@@ -1,53 +1,64 @@
-"""`traceql.inspect` and its result."""
+"""`traceql.inspect` and `traceql.query`."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec.structs import replace
 
-from traceql.running.engines import Engine, Reading, reduce_files
-from traceql.running.assembly import assemble
-from traceql.running.loading import digest_of, load_analysis
-from traceql.running.paths import PathLike, all_traces, failure, find_traces
-from traceql.api.trace import Trace, analysis_of
+from traceql.api.result import Result
+from traceql.api.trace import AnySources, parted, reanalysed, request_for, sources_of
+from traceql.model.columns import Detail
+from traceql.model.digest import Digest
 from traceql.model.errors import UsageError
-from traceql.model.settings import Settings, load_settings
-from traceql.model.summary import Digest, FileError, Finding, Report, TraceSummary, by_importance
+from traceql.model.settings import Settings
+from traceql.model.summary import FileError, Finding, Report, TraceSummary, by_importance
+from traceql.readers.source import Progress
+from traceql.reports import phrases
+from traceql.reports.inspection import inspection_sections
+from traceql.reports.results import steps_grid
+from traceql.reports.sections import Section, Sentence
+from traceql.reports.terminal import Screen
+from traceql.running.assembly import assemble
+from traceql.running.engines import Engine, Reading, reduce_files
+from traceql.running.loading import digest_of, load_analysis
+from traceql.running.outputs import PAGE, require_free, write_output
+from traceql.running.paths import Found, PathLike, failure, find_traces
+from traceql.running.sources import Sources
 
 if TYPE_CHECKING:
     import polars as pl
 
     from traceql.analysis.trace import Analysis
+    from traceql.reports.explorer import Explorer
 
-Sources = Trace | PathLike | Iterable[Trace | PathLike]
-Loader = Callable[[], "Analysis"]
+# Tables and pages are imported where they are used: they load Polars and Plotly, which a summary does without.
+_LISTED_STEPS = 2000
 
 
-class Inspection:
+class Inspection(Result[Report]):
     """What `traceql.inspect` found. Frames are computed when first asked for."""
 
-    def __init__(self, results: list[tuple[Digest | FileError, Loader | None]], settings: Settings) -> None:
-        self._report: Report
-        self._report, self._digests = assemble([result for result, _ in results], settings)
-        self._loaders = [loader for result, loader in results if isinstance(result, Digest) and loader]
+    def __init__(self, report: Report, digests: list[Digest], sources: Sources, inputs: list[str], *, tables: bool) -> None:
+        super().__init__(report)
+        self.digests, self.sources = digests, sources  # not public
+        self._inputs, self._has_tables = inputs, tables
 
     @property
     def findings(self) -> list[Finding]:
         """Those of every trace and of the job: errors first, then by the time at stake."""
-        own = (finding for trace in self._report.traces for finding in trace.findings)
-        return sorted([*own, *self._report.findings], key=by_importance)
+        own = (finding for trace in self.report.traces for finding in trace.findings)
+        return sorted([*own, *self.report.findings], key=by_importance)
 
     @property
     def traces(self) -> list[TraceSummary]:
         """For each trace, the fields that `--json` has."""
-        return self._report.traces
+        return self.report.traces
 
     @property
     def errors(self) -> list[FileError]:
-        """The files that could not be read."""
-        return self._report.errors
+        """The files that could not be read, and a `step` that matched in none."""
+        return self.report.errors
 
     @cached_property
     def steps(self) -> "pl.DataFrame":
@@ -55,104 +66,100 @@ class Inspection:
         return self.table("steps")
 
     def table(self, name: str) -> "pl.DataFrame":
-        """Any table that SQL can name, such as `kernels_by_class` or `gaps`."""
-        from traceql.api.sql import tables_of
+        """Any table that SQL can name, such as `operators` or `gaps`."""
+        from traceql.running.sql import tables_of
 
-        return tables_of(self._analyses(), [name], several=len(self._loaders) > 1)[name]
+        return tables_of(self.sources, [name])[name]
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `traceql inspect --json` prints."""
-        report: dict[str, Any] = msgspec.to_builtins(self._report)
-        return report
+    def to_html(self, steps: range | None = None) -> str:
+        """A page that works offline. Of a large trace, its timeline holds `steps`, or else the most telling ones."""
+        from traceql.reports.explorer import inspection_page
 
-    def to_markdown(self) -> str:
-        from traceql.reports.markdown import inspection_markdown
+        return inspection_page(self.report, self.digests, self.sources.__getitem__, steps)
 
-        return inspection_markdown(self._report)
+    def save_html(self, path: PathLike, steps: range | None = None) -> None:
+        """It replaces only an empty file or another page of traceql's."""
+        require_free(Path(path), PAGE, self._inputs)
+        write_output(Path(path), self.to_html(steps), PAGE, self._inputs)
 
-    def to_html(self) -> str:
-        """A page with plots that works offline."""
-        from traceql.reports.page import inspection_page
+    def explore(self, steps: range | None = None, height: int = 900) -> "Explorer":
+        """The page, as the output of a notebook's cell."""
+        from traceql.reports.explorer import Explorer
 
-        return inspection_page(self._report, self._digests, lambda index: self._loaders[index]())
+        return Explorer(self.to_html(steps), height)
 
-    def __repr__(self) -> str:
-        from traceql.reports.terminal import plain
-        from traceql.reports.text import inspection_text
+    def show_steps(self) -> None:
+        """Print the steps as `traceql steps` does."""
+        from traceql.analysis.series import folded_steps
 
-        return plain(lambda screen: inspection_text(screen, self._report))
+        steps, traces = folded_steps(self.steps), self.traces
+        on_gpu = any(trace.counts["kernels"] for trace in traces)
+        grid = [steps_grid(steps.head(_LISTED_STEPS).to_dicts(), on_gpu=on_gpu)] if steps.height else []
+        more = [Sentence(f"{steps.height - _LISTED_STEPS:,} more; --json prints every one.")] if steps.height > _LISTED_STEPS else []
+        lead = [Sentence(phrases.steps(traces[0]))] if len(traces) == 1 else []
+        Screen().show([Section(None, [*lead, *grid, *more])])
 
-    def _repr_html_(self) -> str:
-        from traceql.reports.html import inspection_fragment
-
-        return inspection_fragment(self._report)
-
-    @cached_property
-    def _only(self) -> "Analysis":
-        if len(self._loaders) != 1:
-            raise UsageError(f"This needs one trace and there are {len(self._loaders):,}; pass one of them.")
-        return self._loaders[0]()
-
-    def _analyses(self) -> Iterator["Analysis"]:
-        return iter([self._only]) if len(self._loaders) == 1 else (load() for load in self._loaders)
-
-
-def as_list(sources: Sources) -> list[Trace | PathLike]:
-    return [sources] if isinstance(sources, Trace | str | os.PathLike) else list(sources)
-
-
-def inspect_paths(
-    arguments: Iterable[PathLike], settings: Settings, reading: Reading, *, hold: bool = False
-) -> Inspection:
-    """Unreadable files become `errors`. With `hold`, a lone file is kept in memory, and raises if it is unreadable."""
-    paths, errors = find_traces(arguments)
-    if hold and len(paths) == 1 and not errors and reading.engine == "local":
-        return _of_analyses(
-            [load_analysis(paths[0], settings, cache=reading.cache, progress=reading.progress)], settings
-        )
-
-    def loader(path: str) -> Loader:
-        return lambda: load_analysis(path, settings, cache=reading.cache)
-
-    results = zip(reduce_files(paths, settings, reading), map(loader, paths), strict=True)
-    return Inspection([*results, *((error, None) for error in errors)], settings)
+    def _sections(self, *, brief: bool) -> list[Section]:
+        return inspection_sections(self.report, brief=brief, tables=self._has_tables or not brief)
 
 
 def inspect(
-    source: Sources,
+    source: AnySources,
     *,
     step: str | None = None,
     cache: bool = True,
     engine: Engine = "local",
     address: str | None = None,
+    steps: int | range | None = None,
+    range: str | None = None,
+    top: int | None = None,
+    graph_trace: PathLike | None = None,
+    settings: Settings | None = None,
+    batch: bool = False,
+    progress: Progress | None = None,
 ) -> Inspection:
     """Analyse a trace, a file, a directory or a glob, or a list of those.
 
-    Raises `TraceError` if nothing could be read; otherwise unreadable files are in the result's `errors`.
+    `steps` and `range` narrow each trace as `Trace.slice` does. `top` is how many kernels, operators and modules to list.
+    Raises `TraceError` if nothing could be read; otherwise unreadable files are in the result's `errors`. With `batch` it
+    never raises for a file, and keeps no frames until a table is asked for.
     """
-    sources, settings = as_list(source), load_settings(step=step)
-    paths = [one for one in sources if not isinstance(one, Trace)]
-    if len(paths) < len(sources):
-        return _of_analyses([analysis_of(one, step, cache=cache) for one in each_trace(sources)], settings)
-    result = inspect_paths(paths, settings, Reading(cache=cache, engine=engine, address=address), hold=True)
-    if not result.traces:
-        raise failure(result.errors[0])
-    return result
+    if top is not None and not 1 <= top <= 10_000:
+        raise UsageError(f"--top {top} lists nothing useful; give a number from 1 to 10,000.")
+    request = request_for(settings, step=step, graph_trace=graph_trace, steps=steps, pattern=range)
+    request = replace(request, detail=Detail.COST, top=top or request.top)
+    reading = Reading(cache=cache, engine=engine, address=address, progress=progress)
+    loaded, paths = parted(source)
+    found = find_traces(paths) if paths or not loaded else Found()
+    held = [reanalysed(trace.analysis, request, cache=cache) for trace in loaded]
+    files = found.paths
+    if not (batch or held or found.errors) and len(files) == 1 and engine == "local":
+        held, files = [load_analysis(files[0], replace(request, detail=Detail.ALL), cache=cache, progress=progress)], []
+    results = [*(digest_of(analysis, request) for analysis in held), *(reduce_files(files, request, reading) if files else [])]
+    report, digests = assemble([*results, *found.errors], request.settings)
+    if not digests and not batch:
+        raise failure(report.errors[0])
+    report.skipped = found.skipped
+    every: list[Analysis | str] = [*held, *files]
+    readable = [trace for trace, result in zip(every, results, strict=True) if isinstance(result, Digest)]
+    inputs = [*found.inputs, *(trace.path for trace in loaded), *filter(None, [request.graph_trace])]
+    return Inspection(report, digests, Sources(readable, replace(request, detail=Detail.ALL), cache), inputs, tables=top is not None)
 
 
-def each_trace(sources: Sources) -> list[Trace | str]:
-    """Loaded traces as they are, and directories and globs as their files."""
-    given = as_list(sources)
-    loaded, paths = (
-        [one for one in given if isinstance(one, Trace)],
-        [one for one in given if not isinstance(one, Trace)],
-    )
-    return [*loaded, *(all_traces(paths) if paths or not loaded else [])]
+def query(
+    source: AnySources | Inspection,
+    sql: str,
+    *,
+    step: str | None = None,
+    cache: bool = True,
+    graph_trace: PathLike | None = None,
+    settings: Settings | None = None,
+) -> "pl.DataFrame":
+    """Run Polars SQL over a trace's frames, `steps` and the derived tables. Several traces add `rank` and `path`."""
+    from traceql.running.sql import run_sql
 
-
-def _of_analyses(analyses: list["Analysis"], settings: Settings) -> Inspection:
-    return Inspection([(digest_of(analysis), _holding(analysis)) for analysis in analyses], settings)
-
-
-def _holding(analysis: "Analysis") -> Loader:
-    return lambda: analysis
+    request = request_for(settings, step=step, graph_trace=graph_trace)
+    if not isinstance(source, Inspection):
+        return run_sql(sources_of(source, request, cache=cache)[0].vetted(), sql)
+    is_as_inspected = step is None and graph_trace is None and settings is None
+    return run_sql(source.sources if is_as_inspected else [reanalysed(one, request, cache=cache) for one in source.sources], sql)

@@ -1,18 +1,30 @@
-"""The public `Trace`."""
+"""The public `Trace`, and what else can stand for one."""
 
+import os
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from traceql.running.loading import load_analysis
-from traceql.running.paths import PathLike, one_trace
+from msgspec.structs import replace
+
+from traceql.model.columns import Detail
+from traceql.model.digest import Request
 from traceql.model.errors import UsageError
-from traceql.model.settings import Settings, check_pattern, load_settings
-from traceql.model.summary import Format
+from traceql.model.frames import FRAMES
+from traceql.model.settings import Settings
+from traceql.readers.source import Progress
+from traceql.reports.sections import Fact, Grid, Section
+from traceql.running.loading import load_analysis, narrowed
+from traceql.running.paths import Found, PathLike, all_traces, one_trace
+from traceql.running.settings import check_pattern, load_settings, overridden
+from traceql.running.sources import Sources
 
 if TYPE_CHECKING:
     import polars as pl
 
     from traceql.analysis.trace import Analysis
+
+# The analysis is imported where it is used: it loads Polars, which a result from the cache does without.
 
 
 class _Frame:
@@ -24,7 +36,7 @@ class _Frame:
     def __get__(self, trace: "Trace", owner: type) -> "pl.DataFrame":
         if trace is None:
             return self
-        frame = trace.__dict__[self._name] = trace._analysis.public_frame(self._name)
+        frame = vars(trace)[self._name] = trace.table(self._name).select(list(FRAMES[self._name].columns))
         return frame
 
 
@@ -42,31 +54,47 @@ class Trace:
     timers = _Frame()
 
     def __init__(self, analysis: "Analysis") -> None:
-        self._analysis = analysis
+        self.analysis = analysis  # not public
 
     @property
     def path(self) -> str:
-        return self._analysis.recording.path
+        return self.analysis.recording.path
 
     @property
-    def format(self) -> Format:
-        return self._analysis.meta.format
+    def format(self) -> str:
+        return self.analysis.meta.format
 
     @property
     def origin_ns(self) -> int | None:
         """The Unix time that `start_ns` and `end_ns` count from, if the file tells."""
-        return self._analysis.meta.origin_ns
+        return self.analysis.meta.origin_ns
 
     @property
     def rank(self) -> int | None:
-        return self._analysis.meta.rank
+        return self.analysis.meta.rank
 
-    @property
+    @cached_property
     def complete(self) -> bool:
-        """False if `incomplete-capture` fires."""
-        from traceql.detectors.incomplete_capture import is_complete
+        """False if part of the capture is missing."""
+        from traceql.detectors._running import is_complete
 
-        return is_complete(self._analysis)
+        return is_complete(self.analysis)
+
+    @cached_property
+    def steps(self) -> "pl.DataFrame":
+        """A row for each step of each process."""
+        return self.table("steps")
+
+    def table(self, name: str) -> "pl.DataFrame":
+        """Any table that SQL can name, such as `operators` or `gaps`."""
+        from traceql.analysis.tables import table_of
+
+        return table_of(self.analysis, name)
+
+    def query(self, sql: str) -> "pl.DataFrame":
+        from traceql.running.sql import run_sql
+
+        return run_sql([self.analysis], sql)
 
     def slice(
         self,
@@ -78,45 +106,88 @@ class Trace:
     ) -> "Trace":
         """Part of the trace: consecutive `steps` (positions from 0), a time span, or the ranges that match."""
         from traceql.analysis import slicing
-        from traceql.analysis.trace import Analysis
 
         if (steps is not None) + (start_ns is not None or end_ns is not None) + (range is not None) != 1:
             raise UsageError("A slice goes by one of steps, time or range; give exactly one.")
         if steps is not None:
-            recording = slicing.by_steps(self._analysis, [steps] if isinstance(steps, int) else steps)
-        elif range is not None:
+            return Trace(slicing.by_steps(self.analysis, [steps] if isinstance(steps, int) else steps))
+        if range is not None:
             check_pattern(range)
-            recording = slicing.by_range(self._analysis, range)
-        else:
-            recording = slicing.by_time(self._analysis, start_ns, end_ns)
-        return Trace(Analysis(recording, self._analysis.settings))
+            return Trace(slicing.by_range(self.analysis, range))
+        return Trace(slicing.by_time(self.analysis, start_ns, end_ns))
 
     def __repr__(self) -> str:
-        counts = ", ".join(
-            f"{name}={frame.height}" for name, frame in self._analysis.recording.frames.items() if frame.height
-        )
-        return f"Trace({self.path!r}, format={self.format!r}{', ' if counts else ''}{counts})"
+        counts = "".join(f", {name}={frame.height}" for name, frame in self.analysis.recording.frames.items() if frame.height)
+        return f"Trace({self.path!r}, format={self.format!r}{counts})"
 
     def _repr_html_(self) -> str:
         from traceql.analysis.digest import digest
-        from traceql.reports.html import trace_fragment
+        from traceql.reports import html, phrases
 
-        return trace_fragment(digest(self._analysis, findings=[]).summary)
+        trace = digest(self.analysis, Request(self.analysis.settings, Detail.TIMING)).summary
+        frames = [(name, f"{frame.height:,}") for name, frame in self.analysis.recording.frames.items() if frame.height]
+        facts = [Fact("Captured", f"{phrases.source(trace)}; {phrases.contents(trace)}"), Fact("Steps", phrases.steps(trace))]
+        return html.fragment([Section(trace.path, [*facts, Grid(("frame", "rows"), frames, text=(0,))])])
 
 
-def load(path: PathLike, *, step: str | None = None, cache: bool = True) -> Trace:
-    """Read a torch.profiler trace, an nsys export or report, a log, or what `traceql export` wrote.
+def load(
+    path: PathLike,
+    *,
+    step: str | None = None,
+    cache: bool = True,
+    graph_trace: PathLike | None = None,
+    settings: Settings | None = None,
+) -> Trace:
+    """Read a trace, a log, or what `traceql export` wrote. Raises `TraceError` on bad input.
 
-    `step` is a regular expression for the range that opens each step. Raises `TraceError` on bad input.
+    `step` is a regular expression for the range that opens each step. `graph_trace` shows this one's graphs being built.
     """
-    return Trace(load_analysis(one_trace(path), load_settings(step=step), cache=cache))
+    return Trace(load_analysis(one_trace(path), request_for(settings, step=step, graph_trace=graph_trace), cache=cache))
 
 
-def analysis_of(source: "Trace | PathLike", step: str | None, *, cache: bool = True) -> "Analysis":
-    if not isinstance(source, Trace):
-        return load(source, step=step, cache=cache)._analysis
+AnySources = Trace | PathLike | Iterable[Trace | PathLike]
+
+
+def request_for(
+    settings: Settings | None,
+    *,
+    step: str | None = None,
+    graph_trace: PathLike | None = None,
+    steps: int | range | None = None,
+    pattern: str | None = None,
+) -> Request:
+    check_pattern(pattern or "")
+    if isinstance(steps, range) and steps.step != 1:
+        raise UsageError("Steps tile the timeline, so they must be consecutive; give a range such as range(3, 6).")
+    return Request(
+        load_settings(step=step) if settings is None else overridden(settings, step=step),
+        steps=(steps, steps + 1) if isinstance(steps, int) else steps if steps is None else (steps.start, steps.stop),
+        range=pattern,
+        graph_trace=None if graph_trace is None else os.path.abspath(one_trace(graph_trace)),  # noqa: PTH100
+    )
+
+
+def parted(source: AnySources) -> tuple[list[Trace], list[PathLike]]:
+    """The traces that are loaded already, and the paths."""
+    given = [source] if isinstance(source, Trace | str | os.PathLike) else list(source)
+    return [one for one in given if isinstance(one, Trace)], [one for one in given if not isinstance(one, Trace)]
+
+
+def reanalysed(analysis: "Analysis", request: Request, *, cache: bool = True) -> "Analysis":
+    """A loaded trace under another request. What it was loaded with stays, where the request is silent."""
     from traceql.analysis.trace import Analysis
 
-    analysis = source._analysis
-    settings: Settings = load_settings(step=step or analysis.settings.step)
-    return analysis if settings == analysis.settings else Analysis(analysis.recording, settings)
+    own = analysis.settings
+    settings = replace(request.settings, step=request.settings.step or own.step)
+    if settings == replace(load_settings(), step=settings.step):
+        settings = replace(own, step=settings.step)
+    graphs = load_analysis(request.graph_trace, Request(settings), cache=cache) if request.graph_trace else analysis.graph_trace
+    same = settings == own and graphs is analysis.graph_trace
+    return narrowed(analysis if same else Analysis(analysis.recording, settings, graphs), request)
+
+
+def sources_of(source: AnySources, request: Request, *, cache: bool, progress: Progress | None = None) -> tuple[Sources, Found]:
+    """Raises if any path gives no trace."""
+    loaded, paths = parted(source)
+    found = all_traces(paths) if paths or not loaded else Found()
+    return Sources([*(reanalysed(trace.analysis, request, cache=cache) for trace in loaded), *found.paths], request, cache, progress), found

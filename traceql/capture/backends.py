@@ -12,10 +12,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from traceql.system.atomic import replacing
 from traceql.capture import runtime
 from traceql.capture.options import Options, label
 from traceql.model.errors import UsageError
+from traceql.system.atomic import replacing
 
 WINDOW_RANGE = "traceql_window"
 
@@ -85,7 +85,7 @@ class TorchBackend:
 
 def _warn_if_empty(path: Path) -> None:
     with suppress(ImportError):  # `traceql record` can run in an environment without traceql's dependencies
-        from traceql.readers.quick import format_if_has_kernel
+        from traceql.readers import format_if_has_kernel
 
         if not format_if_has_kernel(str(path)):
             runtime.say(

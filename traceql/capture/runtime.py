@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from traceql.vocabulary.files import RANK_VARIABLES, WORLD_SIZE_VARIABLES
+
 logger = logging.getLogger("traceql.capture")
 
 
@@ -35,12 +37,12 @@ def _process_group() -> Any:
 def rank() -> int:
     if group := _process_group():
         return int(group.get_rank())
-    return _from_environment("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK") or 0
+    return _from_environment(*RANK_VARIABLES) or 0
 
 
 def launcher_world_size() -> int | None:
     """From the environment, where torch has no process group to tell its profiler."""
-    return None if _process_group() else _from_environment("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
+    return None if _process_group() else _from_environment(*WORLD_SIZE_VARIABLES)
 
 
 def is_main_process() -> bool:

@@ -1,4 +1,4 @@
-"""The `traceql` command. A command's module imports what it needs only when it runs, so that `--help` is quick."""
+"""The `traceql` command. Each command is a few lines over the public API, whose names load on first use."""
 
 import io
 import os
@@ -7,20 +7,20 @@ from typing import Annotated
 
 import typer
 
-from traceql.cli import check, compare, doctor, explain, export, inspect, query, record, report, steps
+from traceql.cli import check, compare, doctor, explain, export, inspect, query, record, report, steps, whatif
 from traceql.cli.shared import EXIT_UNUSABLE, complain
-from traceql.model.errors import TraceError
+from traceql.model.errors import TraceError, unexpected
 from traceql.model.version import __version__
 
 app = typer.Typer(
-    help="Tells you whether a GPU capture is any good, and where the step went.",
+    help="Tells you whether a GPU capture is any good, which code costs the time, and what to change first.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (inspect, check, steps, explain, query, compare, report, export, doctor):
-    app.command()(getattr(_module, _module.__name__.rpartition(".")[2]))
+for _module in (inspect, whatif, check, steps, explain, query, compare, report, export, doctor):
+    app.command(cls=check.CheckCommand if _module is check else None)(getattr(_module, _module.__name__.rpartition(".")[2]))
 app.command(context_settings={"allow_interspersed_args": False})(record.record)
 
 
@@ -54,7 +54,5 @@ def main() -> None:
     except BaseException as error:  # a panic in Polars is no Exception
         if os.environ.get("TRACEQL_DEBUG"):
             raise
-        from traceql.running.loading import unexpected
-
         complain(unexpected(error))
         sys.exit(EXIT_UNUSABLE)

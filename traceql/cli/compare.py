@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import traceql
 from traceql.cli import shared
 
 
@@ -19,23 +20,17 @@ def compare(
     no_cache: shared.NoCache = False,
 ) -> None:
     """Say whether a change made the step faster, and which part."""
-    from traceql.api import comparison
-    from traceql.running.paths import all_traces, refuse_overwriting
-    from traceql.system.atomic import write_output
-    from traceql.reports.terminal import Screen
-    from traceql.reports.text_tables import comparison_text
-
     shared.at_most_one(json=json, markdown=markdown)
-    result = comparison.compare(before, after, step=step, cache=not no_cache)
+    result = traceql.compare(before, after, step=step, cache=not no_cache)
     if html:
-        refuse_overwriting(html, all_traces([before, after]))
-        write_output(html, result.to_html())
+        with shared.cleaning_up_on_term():
+            result.save_html(html)
     if json:
-        shared.print_json(result._report)
+        shared.print_json(result.to_dict())
     elif markdown:
         print(result.to_markdown(), end="")
     else:
-        comparison_text(Screen(), result._report)
-    if max_slowdown is not None and comparison.exceeds(result, max_slowdown):
-        shared.complain(f"The median step is more than {max_slowdown:g}% slower.")
+        result.show()
+    if max_slowdown is not None and (reason := result.failure(max_slowdown)):
+        shared.complain(reason)
         raise typer.Exit(shared.EXIT_FAILED)

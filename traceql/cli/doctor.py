@@ -1,5 +1,9 @@
+import tempfile
+from pathlib import Path
+
 import typer
 
+import traceql
 from traceql.cli import shared
 
 
@@ -8,17 +12,13 @@ def doctor() -> None:
 
     Exits 1 if something is broken; what is merely absent is a warning.
     """
-    import tempfile
-    from pathlib import Path
-
-    from traceql.api.inspection import inspect
-    from traceql.capture.doctor import Check, checks
+    from traceql.capture.doctor import Check, checks  # these take 0.1 s, which `--help` does without
     from traceql.reports.terminal import STYLES, Screen
 
     with tempfile.TemporaryDirectory(prefix="traceql-") as directory:
         results = list(checks(Path(directory)))
         if any(Path(directory).iterdir()):
-            errors = [finding for finding in inspect(directory).findings if finding.severity == "error"]
+            errors = [finding for finding in traceql.inspect(directory).findings if finding.severity == "error"]
             results += [Check("capture", "error", finding.message, finding.fix) for finding in errors]
             results += [] if errors else [Check("capture", "ok", "a test kernel was recorded")]
         elif any(check.name == "GPU" and check.level == "ok" for check in results):

@@ -2,25 +2,24 @@ from typing import Annotated
 
 import typer
 
+import traceql
+
 
 def _complete(prefix: str) -> list[str]:
-    from traceql.detectors import rule_names
-
-    return [rule for rule in rule_names() if rule.startswith(prefix)]
+    return [rule for rule in traceql.explain() if rule.startswith(prefix)]
 
 
 def explain(rule: Annotated[str | None, typer.Argument(metavar="[RULE]", autocompletion=_complete)] = None) -> None:
     """Explain a rule, or list them all."""
-    from rich.markdown import Markdown
+    from rich.markdown import Markdown  # these take 0.1 s, which `--help` does without
 
-    from traceql.detectors import explanation, rule_names
     from traceql.reports.terminal import Screen
 
-    screen = Screen()
+    screen, texts = Screen(), traceql.explain(rule)
     if rule is None:
-        for name in rule_names():
-            screen.paragraph(explanation(name).partition("\n")[0], name.ljust(23), "bold")
+        for name, text in texts.items():
+            screen.paragraph(text.partition("\n")[0], name.ljust(23), "bold")
     elif screen.console.is_terminal:
-        screen.console.print(Markdown(f"**{rule}**: {explanation(rule)}"), width=screen.width)
+        screen.console.print(Markdown(f"**{rule}**: {texts[rule]}"), width=screen.width)
     else:
-        print(f"# {rule}\n\n{explanation(rule)}")
+        print(f"# {rule}\n\n{texts[rule]}")

@@ -1,3 +1,8 @@
+from typing import Annotated
+
+from typer import Option
+
+import traceql
 from traceql.cli import shared
 
 
@@ -6,33 +11,37 @@ def inspect(
     json: shared.Json = False,
     markdown: shared.Markdown = False,
     step: shared.Step = None,
+    steps: shared.Steps = None,
+    range: Annotated[str | None, Option(metavar="REGEX", help="Only what these ranges or operators launched.")] = None,
+    top: Annotated[int | None, Option(metavar="N", help="List N kernels, operators, modules and functions.")] = None,
+    graph_trace: shared.GraphTrace = None,
     engine: shared.Engine = "local",
     address: shared.Address = None,
     no_cache: shared.NoCache = False,
 ) -> None:
-    """Say what is wrong with a capture, and where its step goes.
+    """Say what is wrong with a capture, what to fix first, and where its step goes.
 
     Exits 0 with or without findings, and 2 if anything is unreadable.
     """
-    from traceql.running.engines import Reading
-    from traceql.api.inspection import inspect_paths
-    from traceql.model.settings import load_settings
-
     shared.at_most_one(json=json, markdown=markdown)
     with shared.progress_bar() as progress:
-        reading = Reading(cache=not no_cache, engine=engine, address=address, progress=progress)
-        result = inspect_paths(paths, load_settings(step=step), reading)
+        result = traceql.inspect(
+            paths,
+            step=step,
+            steps=shared.positions(steps),
+            range=range,
+            top=top,
+            graph_trace=graph_trace,
+            cache=not no_cache,
+            engine=engine,
+            address=address,
+            batch=True,
+            progress=progress,
+        )
     if json:
-        shared.print_json(result._report)
+        shared.print_json(result.to_dict())
     elif markdown:
         print(result.to_markdown(), end="")
-    else:
-        from traceql.reports.terminal import Screen
-        from traceql.reports.text import inspection_text
-
-        inspection_text(Screen(), result._report)
-    if step and result.traces and not any(trace.steps.count for trace in result.traces):
-        shared.complain(
-            f"No range matches --step {step!r}; list them with: traceql query PATH 'select distinct name from ranges'"
-        )
-    shared.exit_if_unreadable(result._report)
+    elif result.traces:
+        result.show()
+    shared.exit_if_unusable(result.errors)

@@ -1,31 +1,36 @@
 """Options and output that several commands have in common."""
 
+import json
+import re
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from traceql.model.errors import UsageError
+from traceql.model.errors import TraceWarning, UsageError
 from traceql.model.wording import printable
 
 if TYPE_CHECKING:
-    from traceql.analysis.trace import Analysis
-    from traceql.model.summary import Report
+    from traceql import Inspection
+    from traceql.model.summary import FileError
 
 EXIT_FAILED, EXIT_UNUSABLE = 1, 2
 _PROGRESS_AFTER_SECONDS = 0.7
 _MOST_ERRORS = 20
 
-Paths = Annotated[
-    list[str], typer.Argument(metavar="PATH...", help="Files, directories or globs; - is standard input.")
-]
-OnePath = Annotated[str, typer.Argument(metavar="PATH", help="A trace, a log or an export.")]
+Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, directories or globs; - is standard input.")]
+OnePath = Annotated[str, typer.Argument(metavar="PATH", help="A trace, a log, an export or a job's directory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown for an issue or a pull request.")]
-Step = Annotated[str | None, typer.Option(metavar="REGEX", help="The range that opens each step.")]
+Step = Annotated[str | None, typer.Option(metavar="REGEX", help="The range, or else the API call, that opens each step.")]
+Steps = Annotated[str | None, typer.Option(metavar="A-B", help="Only the steps at positions A to B-1.")]
+GraphTrace = Annotated[str | None, typer.Option(metavar="PATH", help="A trace of the CUDA graphs being built.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
 Engine = Annotated[Literal["local", "ray"], typer.Option(help="Where files are read.")]
 Address = Annotated[str | None, typer.Option(help="The Ray cluster; else RAY_ADDRESS, else a local one.")]
@@ -40,36 +45,55 @@ def at_most_one(**flags: bool) -> None:
         raise UsageError(f"{' and '.join(given)} exclude each other; pass one.")
 
 
+def positions(text: str | None) -> range | None:
+    if text is None:
+        return None
+    bounds = re.fullmatch(r"\s*(\d{1,8})(?:\s*-\s*(\d{1,8}))?\s*", text)
+    if not bounds or not (steps := range(int(bounds[1]), int(bounds[2] or int(bounds[1]) + 1))):
+        raise UsageError(f"--steps {text!r} holds no step; write 3 for one, or 3-6 for steps 3 to 5.")
+    return steps
+
+
 def print_json(value: object) -> None:
-    import json
-
-    import msgspec
-
-    print(json.dumps(msgspec.json.decode(msgspec.json.encode(value)), indent=2))  # ASCII, so safe in any terminal
+    """ASCII, so safe in any terminal. GitHub Actions would read `##[` as a command, wherever it stands."""
+    print(json.dumps(value, indent=2).replace("##[", "#\\u0023["))
 
 
-def exit_if_unreadable(report: "Report") -> None:
-    for error in report.errors[:_MOST_ERRORS]:
+def exit_if_unusable(errors: Sequence["FileError"]) -> None:
+    for error in errors[:_MOST_ERRORS]:
         complain(f"{error.path}: {error.message}")
-    if more := report.errors[_MOST_ERRORS:]:
+    if more := errors[_MOST_ERRORS:]:
         complain(f"{len(more):,} more are unreadable; --json lists them.")
-    if report.errors:
+    if errors:
         raise typer.Exit(EXIT_UNUSABLE)
 
 
-def analyse(path: str, step: str | None, no_cache: bool, *, launch_shapes: bool = True) -> "Analysis":
-    from traceql.running.loading import load_analysis
-    from traceql.running.paths import one_trace
-    from traceql.model.settings import load_settings
+def warn_if_incomplete(result: "Inspection") -> None:
+    """For commands whose own output has no place for a finding."""
+    for trace in [trace for trace in result.traces if not trace.complete][:_MOST_ERRORS]:
+        complain(f"{trace.path} is incomplete. {trace.findings[0].message}")
 
-    with progress_bar() as progress:
-        settings = load_settings(step=step)
-        analysis = load_analysis(
-            one_trace(path), settings, cache=not no_cache, launch_shapes=launch_shapes, progress=progress
-        )
-    if analysis.meta.damage:  # these commands' own output has no place for a finding
-        complain(f"{analysis.recording.path} is incomplete: {'; '.join(analysis.meta.damage)}.")
-    return analysis
+
+@contextmanager
+def complaining_of_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TraceWarning)
+        yield
+    for message in dict.fromkeys(str(one.message) for one in caught if one.category is TraceWarning):
+        complain(message)
+
+
+@contextmanager
+def cleaning_up_on_term() -> Iterator[None]:
+    """By default SIGTERM skips every clean-up, and would leave a partial file."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager
@@ -78,7 +102,7 @@ def progress_bar() -> Iterator[Callable[[float], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from rich.console import Console
+    from rich.console import Console  # 40 ms, which `--help` does without
     from rich.progress import Progress
 
     bar, began = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False), time.monotonic()

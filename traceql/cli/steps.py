@@ -1,20 +1,14 @@
+import traceql
 from traceql.cli import shared
 
 
-def steps(
-    path: shared.OnePath, json: shared.Json = False, step: shared.Step = None, no_cache: shared.NoCache = False
-) -> None:
+def steps(path: shared.OnePath, json: shared.Json = False, step: shared.Step = None, no_cache: shared.NoCache = False) -> None:
     """List the steps, with idle, warm-up and outlier ones marked."""
-    from traceql.analysis.digest import digest
-    from traceql.reports import phrases
-    from traceql.reports.terminal import Screen
-    from traceql.reports.text_tables import steps_text
-
-    analysis = shared.analyse(path, step, no_cache, launch_shapes=False)
+    with shared.progress_bar() as progress:
+        result = traceql.inspect(path, step=step, cache=not no_cache, progress=progress)
+    shared.warn_if_incomplete(result)
     if json:
-        shared.print_json(analysis.steps.to_dicts())
-        return
-    screen = Screen()
-    screen.paragraph(phrases.steps(digest(analysis, findings=[]).summary))
-    if analysis.steps.height:
-        steps_text(screen, analysis.steps)
+        shared.print_json(result.steps.to_dicts())
+    else:
+        result.show_steps()
+    shared.exit_if_unusable(result.errors)

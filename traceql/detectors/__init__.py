@@ -1,7 +1,6 @@
-"""The rules. Each module here is one: named after it, and documented by its docstring.
+"""The rules. Each module here is one: named after it, documented by its docstring, and declared as `RULE`.
 
-A rule defines any of `check_trace(analysis)`, `check_process(analysis, process)` and `check_job(job)`, each yielding
-findings. Modules whose names start with an underscore are shared parts.
+Modules whose names start with an underscore are what rules share. Listing the names loads no rule, and so no Polars.
 """
 
 import importlib
@@ -10,12 +9,12 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from traceql.analysis.limits import SHARED
 from traceql.model.errors import UsageError
-from traceql.model.summary import Finding, by_importance
+from traceql.model.thresholds import Threshold
 
 if TYPE_CHECKING:
-    from traceql.analysis.jobs.grouping import Job
-    from traceql.analysis.trace import Analysis
+    from traceql.detectors._rule import Rule
 
 
 @cache
@@ -32,23 +31,18 @@ def _module(rule: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{rule.replace('-', '_')}")
 
 
+def rule_named(name: str) -> "Rule":
+    rule: Rule = _module(name).RULE
+    return rule
+
+
 def explanation(rule: str) -> str:
     """In Markdown; the first line is a summary."""
     require_rule(rule)
-    return (_module(rule).__doc__ or "").strip()
+    keys = ", ".join(f"`{threshold.key}`" for threshold in rule_named(rule).thresholds)
+    return (_module(rule).__doc__ or "").strip() + (f"\n\nThresholds: {keys}." if keys else "")
 
 
-def _run(check: str, *subjects: object) -> list[Finding]:
-    checks = (getattr(_module(rule), check, None) for rule in rule_names())
-    return [finding for function in checks if function for finding in function(*subjects)]
-
-
-def trace_findings(analysis: "Analysis") -> list[Finding]:
-    findings = _run("check_trace", analysis)
-    for process in analysis.processes:
-        findings += _run("check_process", analysis, process)
-    return sorted(findings, key=by_importance)
-
-
-def job_findings(job: "Job") -> list[Finding]:
-    return sorted(_run("check_job", job), key=by_importance)
+def thresholds() -> dict[str, Threshold]:
+    own = (threshold for name in rule_names() for threshold in rule_named(name).thresholds)
+    return {threshold.key: threshold for threshold in (*SHARED, *own)}

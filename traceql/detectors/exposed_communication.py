@@ -1,31 +1,23 @@
 """Collectives run while no compute does.
 
-A warning when `communication` is 20% of working time. A collective's kernel also runs while it waits for its peers, so
+A warning when `communication` is 20% of the steady step. A collective's kernel also runs while it waits for its peers, so
 this can be a slow network, too little overlap, or one late rank. Inspect all ranks together: `straggler` tells the last
-apart. The `collectives` table has the bus bandwidth.
+apart. The `collectives` table has the bus bandwidth. On the CPU, the time is that in which a `gloo` collective runs and
+no operator does.
 
 Evidence: `share`, `communication_ns`, `estimated_speedup`.
 """
 
-from collections.abc import Iterator
+from traceql.detectors._parts import part_rule
+from traceql.model.thresholds import Threshold
+from traceql.vocabulary.advice import RULE_OUT_STRAGGLER
 
-from traceql.analysis.steps.process import Process
-from traceql.analysis.trace import Analysis
-from traceql.detectors._shared import part_too_large
-from traceql.model.summary import Finding
-
+SHARE = Threshold("communication-share", 0.2, "Share of the steady step spent in exposed communication")
 _FIX = (
-    "Inspect all ranks together to rule out a straggler; then overlap collectives with compute, or communicate less "
-    "often (larger buckets, gradient accumulation)."
+    "Overlap collectives with compute, or communicate less often (larger buckets, gradient accumulation)."
+    + RULE_OUT_STRAGGLER
 )
 
-
-def check_process(analysis: Analysis, process: Process) -> Iterator[Finding]:
-    return part_too_large(
-        process,
-        "exposed-communication",
-        "communication",
-        analysis.limits.communication_share,
-        "Communication not hidden by compute",
-        _FIX,
-    )
+RULE = part_rule(
+    "communication", SHARE, "Communication not hidden by compute", lambda scope: scope.fix(None, _FIX), "if it took no time"
+)

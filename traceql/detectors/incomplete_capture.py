@@ -7,7 +7,8 @@ An error. traceql reports all that it could save, and `check` fails.
 | `damaged-file` | It is cut off, or some events or pages cannot be read | Let the profiler finish saving; check disk space and the copy |
 | `records-dropped` | The profiler says that it dropped GPU records or stopped early | Record fewer steps, or raise the buffer |
 | `steps-without-kernels` | Whole steps launch kernels and have no records, while others do | Add a warm-up step; record fewer steps |
-| `lost-tail` | Launches go on after the last GPU record, for longer than both the longest launch lag and a tenth of the capture | Synchronise and stop the profiler before exit |
+| `launches-without-kernels` | Over 1% of the graph launches, or of all launches, have no record, though later launches of the same thread have theirs | Update the profiler; record fewer steps |
+| `lost-tail` | Launches go on after the last GPU record, for longer than both the longest launch lag and a tenth of the capture; or over 5% of all launches come last, had time to run, and have no record | Synchronise and stop the profiler before exit |
 
 Launches during graph capture run nothing and do not count. Nor does work still under way when the capture stopped:
 steps queued behind the last record, or "incomplete CUPTI events" that number under 1% of the kernels.
@@ -16,91 +17,92 @@ The warnings that healthy nsys captures carry ("Not all events might have been c
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.tree.activity import IS_LAUNCHED_WORK
-from traceql.analysis.intervals import START
-from traceql.analysis.steps.process import Process
-from traceql.analysis.trace import Analysis
-from traceql.model.summary import Finding
-from traceql.vocabulary.messages import RECORDS_LOST, UNFINISHED_RECORDS, first_message
+from traceql.analysis.limits import LOST_LAUNCH_SHARE, LOST_TAIL_SHARE
+from traceql.detectors._rule import Claim, Rule, Scope, Stage
+from traceql.model.thresholds import Threshold
 from traceql.model.wording import duration, number_runs, plural, printable
+from traceql.vocabulary import host
+from traceql.vocabulary.messages import RECORDS_LOST, UNFINISHED_RECORDS, first_message
 
+UNFINISHED_SHARE = Threshold("unfinished-share", 0.01, "Records still under way at the end, over all kernels")
 _SMALLER = "record fewer steps, or raise the buffer (torch: ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB in KINETO_CONFIG)"
 
 
-def _error(cause: str, message: str, evidence: dict[str, Any], fix: str, pid: int | None = None) -> Finding:
-    return Finding(
-        rule="incomplete-capture", severity="error", cause=cause, pid=pid, message=message, evidence=evidence, fix=fix
-    )
-
-
-def check_trace(analysis: Analysis) -> Iterator[Finding]:
-    meta = analysis.meta
+def _check_file(scope: Scope) -> Iterator[Claim]:
+    meta = scope.analysis.meta
     if meta.damage:
-        saved = sum(frame.height for frame in analysis.frames.values())
-        yield _error(
-            "damaged-file",
-            f"Part of the trace is lost: {printable('; '.join(meta.damage))}. {plural(saved, 'event')} could be read.",
-            {"saved_events": saved, "lost_events": meta.lost_events, "lost_bytes": meta.lost_bytes},
-            "Copy the file again, or record again with enough disk space and let the profiler finish saving.",
+        saved = sum(frame.height for frame in scope.analysis.frames.values())
+        yield Claim(
+            cause="damaged-file",
+            message=f"Part of the trace is lost: {printable('; '.join(meta.damage))}. {plural(saved, 'event')} could be read.",
+            evidence={"saved_events": saved, "lost_events": meta.lost_events, "lost_bytes": meta.lost_bytes},
+            fix="Copy the file again, or record again with enough disk space and let the profiler finish saving.",
         )
-    if said := first_message((text for text in meta.messages if not _only_unfinished(analysis, text)), RECORDS_LOST):
-        yield _error(
-            "records-dropped",
-            f'The profiler lost GPU records: "{printable(said.rpartition(", ")[2] if "stopped early?" in said else said)}".',
-            {"profiler_message": said},
-            f"Synchronise before the capture stops; {_SMALLER}.",
+    if said := first_message((text for text in meta.messages if not _only_unfinished(scope, text)), RECORDS_LOST):
+        quoted = printable(said.rpartition(", ")[2] if "stopped early?" in said else said)
+        yield Claim(
+            cause="records-dropped",
+            message=f'The profiler lost GPU records: "{quoted}".',
+            evidence={"profiler_message": said},
+            fix=f"Synchronise before the capture stops; {_SMALLER}.",
         )
 
 
-def _only_unfinished(analysis: Analysis, message: str) -> bool:
+def _only_unfinished(scope: Scope, message: str) -> bool:
     """nsys also counts as dropped the few records of work that was under way when it stopped."""
     count = re.search(UNFINISHED_RECORDS, message)
-    return count is not None and int(count[1]) < analysis.limits.unfinished_share * analysis.frames["kernels"].height
+    return count is not None and int(count[1]) < UNFINISHED_SHARE(scope.limits) * scope.analysis.frames["kernels"].height
 
 
-def check_process(analysis: Analysis, process: Process) -> Iterator[Finding]:
-    if analysis.meta.sliced or not (analysis.frames["kernels"].height or analysis.frames["graphs"].height):
+def _check_launches(scope: Scope) -> Iterator[Claim]:
+    analysis, process = scope.analysis, scope.traced
+    if process is None or not (analysis.frames["kernels"].height or analysis.frames["graphs"].height):
         return
-    if (lost := process.steps.filter("lost")).height:
-        launches = int(lost["launches"].sum())
-        yield _error(
-            "steps-without-kernels",
-            f"{lost.height:,} of {plural(process.steps.height, 'step')} (at {number_runs(lost['step'])}) made "
-            f"{plural(launches, 'launch call')} and the capture has none of those kernels.",
-            {"lost_steps": lost.height, "lost_launches": launches},
-            f"Give the profiler a warm-up step and synchronise before it stops; {_SMALLER}.",
-            process.pid,
+    if process.loss is None:
+        return
+    cause, launches = process.loss
+    calls, evidence = plural(len(launches), "launch call"), {"lost_launches": len(launches)}
+    if cause == "steps-without-kernels":
+        lost = process.steps.filter("lost")["step"]
+        which = f"{len(lost):,} of {plural(process.steps.height, 'step')} (at {number_runs(lost)})" if len(lost) else "Whole steps"
+        yield Claim(
+            cause=cause,
+            message=f"{which} made {calls} and the capture has none of those kernels.",
+            evidence={"lost_steps": len(lost)} | evidence,
+            fix=f"Give the profiler a warm-up step and synchronise before it stops; {_SMALLER}.",
         )
-    elif tail := lost_tail(analysis, process):
-        tail_ns, launches = tail
-        yield _error(
-            "lost-tail",
-            f"{plural(launches, 'launch call')} over the last {duration(tail_ns)} have no GPU records.",
-            {"tail_ns": tail_ns, "lost_launches": launches},
-            f"Synchronise and stop the profiler before the process exits or is killed; {_SMALLER}.",
-            process.pid,
+    elif cause == "lost-tail":
+        tail_ns = launches[-1] - min((intervals.hull(process.activity.gpu) or (0, launches[0]))[1], launches[0])
+        yield Claim(
+            cause=cause,
+            message=f"{calls} over the last {duration(tail_ns)} have no GPU records.",
+            evidence={"tail_ns": tail_ns} | evidence,
+            fix=f"Synchronise and stop the profiler before the process exits or is killed; {_SMALLER}.",
+        )
+    elif not analysis.meta.damage:  # which would explain it
+        graphs = int(process.activity.api_calls.matching(host.GRAPH_LAUNCH)["start_ns"].is_in(launches.implode()).sum())
+        yield Claim(
+            cause=cause,
+            message=f"No kernels were recorded for {calls}{f' ({graphs:,} of a graph)' if graphs else ''}, though later "
+            "launches have theirs.",
+            evidence=evidence | {"lost_graph_launches": graphs},
+            fix="Use a newer profiler, which traces the kernels inside graphs, or record with graphs turned off."
+            if graphs
+            else f"The profiler dropped records; {_SMALLER}.",
         )
 
 
-def lost_tail(analysis: Analysis, process: Process) -> tuple[int, int] | None:
-    """How long it went on launching after its last GPU record, and how often; None if that is within reason."""
-    launches, gpu = process.activity.launches, process.activity.gpu
-    if launches.is_empty():
-        return None
-    work = gpu.lazy().filter(IS_LAUNCHED_WORK)
-    lag, last_linked = work.select(lag=(START - pl.col("launch_ns")).max(), last=pl.max("launch_ns")).collect().row(0)
-    # An untimed kernel is still a record of its launch.
-    last_record = max((intervals.hull(gpu) or (0, launches[0]))[1], last_linked or launches[0])
-    tail_ns = launches[-1] - last_record
-    if tail_ns <= max(lag or 0, process.limits.lost_tail_share * (analysis.span[1] - analysis.span[0])):
-        return None
-    return tail_ns, int((launches >= last_record).sum())
-
-
-def is_complete(analysis: Analysis) -> bool:
-    return not any(check_trace(analysis)) and not any(any(check_process(analysis, p)) for p in analysis.processes)
+RULE = Rule(
+    stage=Stage.CAPTURE,
+    severity="error",
+    causes=("damaged-file", "records-dropped", "steps-without-kernels", "launches-without-kernels", "lost-tail"),
+    thresholds=(LOST_TAIL_SHARE, LOST_LAUNCH_SHARE, UNFINISHED_SHARE),
+    means="incomplete",
+    concerns=lambda _: pl.col("lost"),
+    trace=_check_file,
+    process=_check_launches,
+)

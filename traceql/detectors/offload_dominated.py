@@ -1,7 +1,7 @@
 """Moving state between host and GPU takes up the step.
 
-Only exposed time counts: a copy hidden under compute costs nothing. It is a warning when `offload` is half of all
-working time, or a fifth of it with two or more steps that are half offload. A first step that alone is dominated is a
+Only exposed time counts: a copy hidden under compute costs nothing. It is a warning when `offload` is half of the
+steady steps' time, or a fifth of it with two or more steps that are half offload. A first step that alone is dominated is a
 model being loaded: it is left out, and noted. With no steps it is a warning when copies and kernels take turns ten
 times or more, and otherwise a note.
 
@@ -19,22 +19,27 @@ without offload.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.steps.phases import PHASE
-from traceql.analysis.steps.process import Process
-from traceql.analysis.steps.tiling import DURATION
-from traceql.analysis.trace import Analysis
-from traceql.detectors._shared import amount, estimate, speedup
-from traceql.model.summary import Finding
+from traceql.analysis.replay.changes import Change
+from traceql.analysis.steps.columns import DURATION
+from traceql.analysis.steps.traced import TracedProcess
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND
+from traceql.detectors._rule import Claim, Rule, Scope, Stage, speedup
+from traceql.model.thresholds import Limits, Threshold
 from traceql.model.wording import duration, percent, size
 
-RULE = "offload-dominated"
+SHARE = Threshold("offload-share", 0.5, "Share of a step, or of a run, that offload dominates it from")
+PARTIAL_SHARE = Threshold("offload-partial-share", 0.2, "The share of a run that suffices with dominated steps")
+STEPS = Threshold("offload-steps", 2, "How many dominated steps that takes", "count")
+TURNS = Threshold("offload-turns", 10, "With no steps: turns of copies and kernels for a warning", "count")
+CAUSE_SHARE = Threshold("offload-cause-share", 0.1, "Share of the offload that a mechanism needs to be its cause")
+ROUND_TRIP_SHARE = Threshold("round-trip-share", 0.25, "For `round-trip`: the lesser direction's bytes over the greater's")
 OFFLOAD, BYTES = pl.col("offload_ns"), pl.col("bytes")
 _FIXES = {
     "sleep-wake": "Turn sleep or offload off so that the state stays on the GPU (slime/vime: --no-offload-train; TRL: "
@@ -46,31 +51,32 @@ _FIXES = {
 }
 
 
-def check_process(analysis: Analysis, process: Process) -> Iterator[Finding]:
-    windows, limits = process.judged, process.limits
-    is_dominated = limits.offload_share * DURATION <= OFFLOAD
-    dominated = windows.select(is_dominated).to_series()
-    if not dominated.any():
-        return
-    # Without kernels there is nothing to be dominated, and empty-capture has the word; a named phase still counts.
-    if not process.is_log and not process.activity.has_launched_work and process.phases.is_empty():
+def _is_dominated(limits: Limits) -> pl.Expr:
+    return ~pl.col("idle") & (OFFLOAD >= SHARE(limits) * DURATION)
+
+
+def _check(scope: Scope) -> Iterator[Claim]:
+    process, traced, limits = scope.process, scope.traced, scope.limits
+    working = process.working.filter(~pl.col("lost"), DURATION > 0)
+    dominated = working.select(_is_dominated(limits)).to_series()
+    # Without kernels there is nothing to be dominated, and the capture is called empty; a named activity still counts.
+    if not dominated.any() or (traced and not traced.activity.has_launched_work and process.activities.is_empty()):
         return
     first_alone = process.has_steps and dominated[0] and dominated.sum() == 1
-    if first_alone and windows.height > 1:
-        yield _finding(process, windows.head(1), "The first step looks like a model being loaded, and is left out")
-    elif not process.has_steps or (process.markers and process.markers.from_kernels):
-        if process.share("offload_ns") >= limits.offload_share:
-            repeats = _turns(process) >= limits.offload_turns
-            yield _finding(process, windows, None if repeats else "This may be one-off loading")
-    elif process.share("offload_ns") >= limits.offload_share or (
-        process.share("offload_ns") >= limits.offload_partial_share and dominated.sum() >= limits.offload_steps
-    ):
-        finding = _finding(process, windows, None)
-        is_load = first_alone and finding.cause == "one-way" and _turns(process) < limits.offload_turns
-        yield _finding(process, windows, "The only step looks like a model being loaded") if is_load else finding
+    share = int(scope.windows["offload_ns"].sum()) / scope.total_ns
+    if first_alone and working.height > 1:
+        if scope.windows is next(iter(process.alike.values())):
+            yield _claim(replace(scope, windows=working.head(1)), "The first step looks like a model being loaded, and is left out")
+    elif traced and (traced.markers is None or traced.markers.from_kernels):
+        if share >= SHARE(limits):
+            yield _claim(scope, None if _turns(traced) >= TURNS(limits) else "This may be one-off loading")
+    elif share >= SHARE(limits) or (share >= PARTIAL_SHARE(limits) and scope.windows.filter(_is_dominated(limits)).height >= STEPS(limits)):
+        claim = _claim(scope, None)
+        is_load = first_alone and claim.cause == "one-way" and (_turns(traced) if traced else 0) < TURNS(limits)
+        yield _claim(scope, "The only step looks like a model being loaded") if is_load else claim
 
 
-def _turns(process: Process) -> int:
+def _turns(process: TracedProcess) -> int:
     """How often kernels follow a stretch of copying."""
     rows = process.activity.gpu.filter(IS_LAUNCHED_WORK | (KIND == "transfer")).drop_nulls("end_ns").sort(START)
     copying = KIND == "transfer"
@@ -80,43 +86,39 @@ def _turns(process: Process) -> int:
     return int((copied >= copied.sum() / max(len(copied), 1) / 20).sum())
 
 
-def _finding(process: Process, windows: pl.DataFrame, excuse: str | None) -> Finding:
-    offload_ns, total_ns = windows.select(OFFLOAD.sum(), DURATION.sum()).row(0)
-    copies = process.activity.frames["copies"].filter(pl.col("direction").is_in(["h2d", "d2h"]))
-    copies = copies.filter(intervals.containing(windows, copies["start_ns"]).is_not_null())
+def _claim(scope: Scope, excuse: str | None) -> Claim:
+    process, windows, offload_ns = scope.process, scope.windows, int(scope.windows["offload_ns"].sum())
+    copies = scope.traced.activity.records("copies") if scope.traced else process.frames["copies"]
+    copies = copies.filter(pl.col("direction").is_in(["h2d", "d2h"]))
+    copies = copies.with_columns(window=intervals.containing(windows, copies["start_ns"])).drop_nulls("window")
+    estimate = speedup(scope.total_ns, offload_ns)
     evidence = {
-        "steps": windows.filter(process.limits.offload_share * DURATION <= OFFLOAD).height if process.has_steps else 0,
-        "share": offload_ns / total_ns,
+        "steps": windows.filter(_is_dominated(scope.limits)).height if process.has_steps else 0,
+        "share": offload_ns / scope.total_ns,
         "offload_ns": offload_ns,
-        **_traffic(copies, known=not process.is_log),
-        **{f"{phase}_ns": _phase_ns(process, phase, windows) for phase in ("sleep", "wake")},
-        "estimated_speedup": speedup(total_ns, offload_ns),
+        **_traffic(copies, known=scope.traced is not None),
+        **{f"{role}_ns": process.role_ns(role, windows) for role in ("sleep", "wake")},
+        "estimated_speedup": estimate,
     }
-    cause = _cause(process, windows, copies, evidence)
-    what = f"{amount(process, offload_ns, windows)}: {_describe(process, cause, evidence, windows.height)}."
+    cause = _cause(scope, copies, evidence)
+    message = f"Offload takes {scope.amount(offload_ns)}: {_describe(scope, cause, evidence)}."
+    claim = Claim(cause=cause, message=message, evidence=evidence, fix="", at_stake_ns=offload_ns)
     if excuse:
-        message = f"{excuse}. Offload takes {what.replace('of working time', 'of it').replace(' a step', '')}"
         fix = "Nothing, if it happens once; start the capture after loading to see the steady state."
-    else:
-        message = f"Offload takes {what}{estimate(total_ns, offload_ns)}"
-        fix = process.activity.lexicon.fix(RULE, cause, _FIXES[cause]) + _extra_advice(cause, evidence)
-    return Finding(
-        rule=RULE,
-        severity="note" if excuse else "warning",
-        cause=cause,
-        pid=process.pid,
-        message=message,
-        evidence=evidence,
-        fix=fix,
-        at_stake_ns=offload_ns,
-    )
+        return replace(claim, severity="note", message=f"{excuse}. {message}", fix=fix)
+    fix = scope.fix(cause, _FIXES[cause], replaced=True)
+    if cause == "sleep-wake" and evidence["d2h_bytes"]:
+        fix += f" That needs about {size(_parked_bytes(copies))} more GPU memory."
+    if (evidence["pageable_share"] or 0) >= 0.5:
+        fix += " If the copies must stay, pin the host memory."
+    return replace(claim, fix=fix, remedy=Change(without=("offload",)), estimate=estimate)
 
 
-def _phase_ns(process: Process, phase: str, windows: pl.DataFrame) -> int:
-    rows = process.phases.filter(PHASE == phase)
-    if process.is_log:
-        return int(rows.filter(pl.col("position").is_in(windows["step"].implode()))["duration_ns"].sum())
-    return process.exposed_ns(rows, windows)
+def _parked_bytes(copies: pl.DataFrame) -> int:
+    """The most that is on the host at once: what goes out, less what has come back."""
+    out = pl.when(pl.col("direction") == "d2h").then(BYTES).otherwise(-BYTES).fill_null(0).cum_sum()
+    in_one_step = BYTES.filter(pl.col("direction") == "d2h").sum().over("window").max()
+    return int(copies.sort(START).select(pl.min_horizontal((out - out.cum_min().clip(upper_bound=0)).max(), in_one_step)).item())
 
 
 def _traffic(copies: pl.DataFrame, *, known: bool) -> dict[str, Any]:
@@ -130,27 +132,24 @@ def _traffic(copies: pl.DataFrame, *, known: bool) -> dict[str, Any]:
     return traffic | {"pageable_share": pageable / total if total else None}
 
 
-def _cause(process: Process, windows: pl.DataFrame, copies: pl.DataFrame, evidence: dict[str, Any]) -> str:
-    enough = max(1, process.limits.offload_cause_share * evidence["offload_ns"])
+def _cause(scope: Scope, copies: pl.DataFrame, evidence: dict[str, Any]) -> str:
+    traced, windows, enough = scope.traced, scope.windows, max(1, CAUSE_SHARE(scope.limits) * evidence["offload_ns"])
     weight = BYTES if copies["bytes"].count() else LENGTH  # ROCm may give no sizes
     up, down = (copies.filter(pl.col("direction") == way).select(weight.sum()).item() for way in ("h2d", "d2h"))
-    both_ways = 0 < min(up, down) >= process.limits.round_trip_share * max(up, down)
-    if evidence["sleep_ns"] + evidence["wake_ns"] >= enough:
-        return "sleep-wake"
-    if process.is_log:
-        return "one-way"
+    both_ways = 0 < min(up, down) >= ROUND_TRIP_SHARE(scope.limits) * max(up, down)
     # A growing allocator unmaps and maps too, but briefly, and nothing goes out and comes back.
-    remapped = process.exposed_ns(process.remapping, windows)
-    if remapped >= enough or (remapped and both_ways):
+    remapped = traced.exposed_ns(traced.remapping, windows) if traced else 0
+    if evidence["sleep_ns"] + evidence["wake_ns"] >= enough or remapped >= enough or (remapped and both_ways):
         return "sleep-wake"
-    if process.exposed_ns(process.phases.filter(PHASE == "cpu_optimizer"), windows) >= enough:
+    if scope.process.role_ns("cpu_optimizer", windows) >= enough:
         return "cpu-optimizer"
-    if process.exposed_ns(copies.filter("unified").select(START, END), windows) >= enough:
+    if traced and traced.exposed_ns(copies.filter("unified").select(START, END), windows) >= enough:
         return "paging"
     return "round-trip" if both_ways else "one-way"
 
 
-def _describe(process: Process, cause: str, evidence: dict[str, Any], steps: int) -> str:
+def _describe(scope: Scope, cause: str, evidence: dict[str, Any]) -> str:
+    steps = scope.windows.height
     clauses = {
         "sleep-wake": [f"{p} {duration(evidence[f'{p}_ns'] / steps)}" for p in ("sleep", "wake") if evidence[f"{p}_ns"]]
         or ["GPU memory is unmapped and mapped again, as in sleep and wake"],
@@ -164,13 +163,15 @@ def _describe(process: Process, cause: str, evidence: dict[str, Any], steps: int
             clauses.append(f"{size(moved / steps)} {label}" + (f" at {rate:.1f} GB/s" if rate else ""))
     if evidence["pageable_share"] and evidence["pageable_share"] >= 0.5:
         clauses.append(f"{percent(evidence['pageable_share'])} of it pageable")
-    return ", ".join(clauses) or ("timers named for offload" if process.is_log else "copies between host and GPU")
+    return ", ".join(clauses) or ("copies between host and GPU" if scope.traced else "timers named for offload")
 
 
-def _extra_advice(cause: str, evidence: dict[str, Any]) -> str:
-    advice = ""
-    if cause == "sleep-wake" and evidence["d2h_bytes"]:
-        advice += f" That needs about {size(evidence['d2h_bytes'] / max(evidence['steps'], 1))} more GPU memory."
-    if (evidence["pageable_share"] or 0) >= 0.5:
-        advice += " If the copies must stay, pin the host memory."
-    return advice
+RULE = Rule(
+    stage=Stage.PART,
+    severity="warning",
+    causes=tuple(_FIXES),
+    thresholds=(SHARE, PARTIAL_SHARE, STEPS, TURNS, CAUSE_SHARE, ROUND_TRIP_SHARE),
+    explains="offload",
+    concerns=_is_dominated,
+    process=_check,
+)

@@ -5,15 +5,20 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 import polars as pl
 
+from traceql.analysis import intervals
 from traceql.analysis.intervals import LENGTH, START
 from traceql.analysis.trace import Analysis
-from traceql.system.atomic import replacing
 from traceql.model.errors import UsageError
-from traceql.model.names import each, per_name
 from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.metadata import shifted
+from traceql.model.names import per_name, renamed
 from traceql.model.version import __version__
+from traceql.readers.chrome.fields import SECTIONS
+from traceql.system.atomic import remove_partials, replacing
+from traceql.vocabulary.categories import SYNC_KINDS
 
 _CATEGORIES = {
     "kernels": "kernel",
@@ -22,6 +27,7 @@ _CATEGORIES = {
     "graphs": "gpu_graph",
     "api_calls": "cuda_runtime",
     "ranges": "user_annotation",
+    "syncs": "cuda_sync",
 }
 _OP_CATEGORIES = {"operator": "cpu_op", "python": "python_function", "other": "other"}
 _ROWS_PER_WRITE = 100_000
@@ -29,8 +35,8 @@ _FIRST_GPU_TRACK = 1 << 24  # above every real pid
 
 
 def write_chrome_trace(analysis: Analysis, path: Path) -> None:
-    meta, first = analysis.meta, analysis.span[0]
-    if meta.format == "log":
+    meta, first = analysis.meta, (intervals.hull(*(analysis.frames[name] for name in EVENT_FRAMES)) or (0, 0))[0]
+    if not analysis.traced:
         raise UsageError("A log has no timeline to show in Perfetto; export it as Parquet.")
     header = {
         "traceqlVersion": __version__,
@@ -38,8 +44,10 @@ def write_chrome_trace(analysis: Analysis, path: Path) -> None:
         "deviceProperties": [{"name": name} for name in meta.gpus],
         "baseTimeNanoseconds": meta.origin_ns and meta.origin_ns + first,
         "WARNING": meta.messages,
+        "traceql": msgspec.to_builtins(msgspec.structs.replace(meta, kept=[shifted(kept, -first) for kept in meta.kept]), str_keys=True),
     }
-    with replacing(path) as partial, (gzip.open if path.suffix == ".gz" else open)(partial, "wb") as file:
+    remove_partials(path.resolve())
+    with replacing(path.resolve()) as partial, (gzip.open if path.suffix == ".gz" else open)(partial, "wb") as file:
         file.write(json.dumps(header)[:-1].encode() + b', "traceEvents": [\n')
         for index, events in enumerate(filter(None, _events(analysis, first))):
             file.write(((",\n" if index else "") + events).encode())
@@ -47,14 +55,17 @@ def write_chrome_trace(analysis: Analysis, path: Path) -> None:
 
 
 def _events(analysis: Analysis, first: int) -> Iterator[str]:
-    for process in analysis.processes:
+    for process in analysis.traced:
         for device in process.activity.gpu["device"].unique().drop_nulls().sort():
             track = _FIRST_GPU_TRACK * (device + 1) + (process.pid or 0)
             yield json.dumps({"ph": "M", "name": "process_name", "pid": track, "args": {"name": f"GPU {device}"}})
-    for name in (*EVENT_FRAMES, "memory"):
-        frame = analysis.frames[name].drop_nulls("time_ns" if name == "memory" else "end_ns")
-        for rows in frame.iter_slices(_ROWS_PER_WRITE):
-            line = _sample(first) if name == "memory" else _span(name, rows, first)
+    syncs = analysis.frames["syncs"].drop_nulls("kind").filter(START >= first)
+    names = renamed(syncs["kind"], {kind: name for name, kind in SYNC_KINDS.items()}.get)
+    frames = analysis.frames | {"syncs": syncs.with_columns(name=names, tid=0)}
+    for name in (*EVENT_FRAMES, "syncs", "memory", "flows"):
+        frame = frames[name].drop_nulls("end_ns" if "end_ns" in frames[name] else "time_ns")
+        for rows in (frame.with_row_index() if name == "flows" else frame).iter_slices(_ROWS_PER_WRITE):
+            line = _sample(first) if name == "memory" else _flow(first) if name == "flows" else _span(name, rows, first)
             yield rows.select(line.str.join(",\n")).item()
 
 
@@ -69,28 +80,40 @@ def _object(fields: dict[str, pl.Expr]) -> pl.Expr:
 
 
 def _quoted(rows: pl.DataFrame, column: str) -> pl.Expr:
-    return pl.lit(per_name(rows[column], each(json.dumps)))
+    return pl.lit(per_name(rows[column], lambda texts: pl.Series(list(map(json.dumps, texts)), dtype=pl.String)))
 
 
 def _span(name: str, rows: pl.DataFrame, first: int) -> pl.Expr:
-    args = {column: pl.col(column) for column in ("correlation", "device", "stream", "bytes") if column in rows}
+    """Its arguments are those that the reader decodes."""
+    fields = SECTIONS["gpu" if name in GPU_FRAMES else "operator" if name == "ops" else name]
+    args = {one.key: _quoted(rows, one.name) if one.kind == "text" else pl.col(one.name) for one in fields if one.name in rows}
     pid, tid = pl.col("pid"), pl.col("stream" if name in GPU_FRAMES else "tid")
-    if name in GPU_FRAMES:
+    if name in (*GPU_FRAMES, "syncs"):
         args["host pid"] = pid
         pid = (pl.col("device").fill_null(0).cast(pl.Int64) + 1) * _FIRST_GPU_TRACK + pid
     if name == "kernels":
         args |= {shape: pl.format("[{},{},{}]", *(f"{shape}_{axis}" for axis in "xyz")) for shape in ("grid", "block")}
-        args |= {"Collective name": _quoted(rows, "collective"), "Group size": pl.col("group_size")}
-        args |= {"Process Group Name": _quoted(rows, "group"), "Process Group Ranks": _quoted(rows, "group_ranks")}
+    if name == "ranges":
+        args["NVTX payload"] = pl.when(pl.col("payload").is_finite()).then("payload")
     category = pl.col("kind").cast(pl.String).replace(_OP_CATEGORIES) if name == "ops" else pl.lit(_CATEGORIES[name])
-    fields = {
+    event = {
         "ph": pl.lit('"X"'),
         "cat": pl.format('"{}"', category),
         "name": _quoted(rows, "name"),
         "pid": pid,
         "tid": tid,
     }
-    return _object(fields | {"ts": _microseconds(START - first), "dur": _microseconds(LENGTH), "args": _object(args)})
+    return _object(event | {"ts": _microseconds(START - first), "dur": _microseconds(LENGTH), "args": _object(args)})
+
+
+def _flow(first: int) -> pl.Expr:
+    common = {"cat": pl.lit('"fwdbwd"'), "name": pl.lit('"fwdbwd"'), "id": pl.col("index"), "pid": pl.col("pid"), "bp": pl.lit('"e"')}
+    ends = (("s", "forward_tid", "forward_ns"), ("f", "tid", "time_ns"))
+    halves = (
+        _object(common | {"ph": pl.lit(f'"{phase}"'), "tid": pl.col(tid), "ts": _microseconds((pl.col(time) - first).clip(0))})
+        for phase, tid, time in ends
+    )
+    return pl.concat_str(halves, separator=",\n")
 
 
 def _sample(first: int) -> pl.Expr:
@@ -98,9 +121,10 @@ def _sample(first: int) -> pl.Expr:
         "Device Type": pl.col("device").is_not_null().cast(pl.Int8),
         "Device Id": pl.col("device"),
         "Bytes": pl.col("bytes"),
+        "Addr": pl.col("address"),
         "Total Allocated": pl.col("allocated_bytes"),
         "Total Reserved": pl.col("reserved_bytes"),
     }
     time = _microseconds((pl.col("time_ns") - first).clip(lower_bound=0))
-    fields = {"ph": pl.lit('"i"'), "name": pl.lit('"[memory]"'), "pid": pl.col("pid"), "tid": pl.col("pid"), "ts": time}
+    fields = {"ph": pl.lit('"i"'), "name": pl.lit('"[memory]"'), "pid": pl.col("pid"), "tid": pl.coalesce("tid", "pid"), "ts": time}
     return _object(fields | {"args": _object(args)})

@@ -1,95 +1,190 @@
-"""Every frame and column, with its type and meaning. The schema page in docs/ is generated from this."""
+"""The frames that a reader fills, with each column's type and meaning."""
 
 from typing import NamedTuple
 
-import polars as pl
+from traceql.model.columns import Column, Columns, Detail, added_in, derived, flag, integer, needed_for, number, text
 
-
-class Column(NamedTuple):
-    dtype: type[pl.DataType]
-    meaning: str
+Wanted = frozenset[tuple[str, str]]  # frame and column
 
 
 class Frame(NamedTuple):
     row: str
-    columns: dict[str, Column]
+    columns: Columns
 
 
-def _integer(meaning: str) -> Column:
-    return Column(pl.Int64, meaning)
+def _for_cost(column: Column) -> Column:
+    return needed_for(Detail.COST, column)
 
 
-def _text(meaning: str) -> Column:
-    return Column(pl.String, meaning)
+def _for_queries(column: Column) -> Column:
+    return needed_for(Detail.ALL, column)
 
 
+PID, TID, DEVICE, STREAM = integer("Host process"), integer("Host thread"), integer("GPU index"), integer("Stream id")
+INPUT_DIMS = Column("List(List(Int64))", "Each input's shape; empty for a scalar or a list of tensors")
+INPUT_TYPES = Column("List(String)", "Each input's type, as torch names it")
+_TIME = integer("When, in nanoseconds from `origin_ns`")
+_ID = derived(integer("Unique among the trace's host and GPU rows"))
 _EVENT = {
-    "name": _text("Readable name"),
-    "start_ns": _integer("Start, in nanoseconds from `origin_ns`; null if the recorded time is impossible"),
-    "end_ns": _integer("End; null if impossible or never recorded"),
-    "pid": _integer("Host process"),
+    "name": text("Readable name"),
+    "start_ns": integer("Start, in nanoseconds from `origin_ns`; null if the recorded time is impossible"),
+    "end_ns": integer("End; null if impossible or never recorded"),
+    "pid": PID,
 }
 _ON_GPU = _EVENT | {
-    "device": _integer("GPU index"),
-    "stream": _integer("Stream id"),
-    "correlation": _integer("Links the row to its call in `api_calls`, within one `pid`"),
+    "device": DEVICE,
+    "stream": STREAM,
+    "correlation": integer("The profiler's id for its launch. One file can use an id twice, so join by `launch_id`"),
 }
-_ON_HOST = _EVENT | {"tid": _integer("Host thread")}
+_ON_HOST = _EVENT | {"tid": TID}
+_GPU_TREE = added_in(
+    "0.2",
+    id=_ID,
+    launch_id=derived(integer("The `id` of the call in `api_calls` that launched it; null if that was not recorded")),
+    operator=text("The innermost operator around that call"),
+    module=text("The class of the innermost `nn.Module`; for backward work, that of its forward operator"),
+)
+_HOST_TREE = added_in("0.2", id=_ID, parent_id=derived(integer("The innermost host row around it on its thread")))
+_NVTX = {
+    "domain": _for_queries(text("The NVTX domain; null for the default one")),
+    "payload": _for_queries(number("The NVTX payload, if it is a number")),
+}
 LAUNCH_SHAPE = [f"{kind}_{axis}" for kind in ("grid", "block") for axis in "xyz"]
+SERVING = added_in(
+    "0.2",
+    phase=text("In serving: `prefill`, `decode` or `mixed`"),
+    requests=integer("Requests in the step's batch"),
+    tokens=integer("Tokens that the step processed"),
+)
 
 FRAMES = {
     "kernels": Frame(
         "a kernel run",
         _ON_GPU
-        | {"short_name": _text("The function's name without namespaces, templates and parameters")}
-        | {name: _integer("Blocks in the grid" if "grid" in name else "Threads in a block") for name in LAUNCH_SHAPE}
+        | {"short_name": derived(text("The function's name without namespaces, templates and parameters"))}
         | {
-            "collective": _text("`all_reduce`, `all_gather`, `send_recv`, ...; null for a compute kernel"),
-            "group": _text("A collective's process group"),
-            "group_ranks": _text("The ranks of that group, as recorded"),
-            "group_size": _integer("How many ranks it has"),
-            "bytes": _integer("A collective's message: the larger of its input and output"),
-        },
+            name: _for_queries(integer("Blocks in the grid" if "grid" in name else "Threads in a block"))
+            for name in LAUNCH_SHAPE
+        }
+        | {
+            "collective": text("`all_reduce`, `all_gather`, `send_recv`, ...; null for a compute kernel"),
+            "group": text("A collective's process group"),
+            "group_ranks": text("The ranks of that group, as recorded"),
+            "group_size": integer("How many ranks it has"),
+            "bytes": integer("A collective's message: the larger of its input and output"),
+        }
+        | _GPU_TREE
+        | added_in(
+            "0.2",
+            label=derived(text("A short name that keeps different kernels apart; it depends on `name` alone")),
+            kernel_class=derived(text("`gemm`, `attention`, `collective`, `elementwise`, ..., by operator or name")),
+        ),
     ),
     "copies": Frame(
         "a memcpy or a page migration",
         _ON_GPU
         | {
-            "direction": _text("`h2d`, `d2h`, `d2d`, `p2p` or `h2h`"),
-            "bytes": _integer("Bytes moved"),
-            "pinned": Column(pl.Boolean, "Whether the host side is page-locked"),
-            "unified": Column(pl.Boolean, "Whether it is a unified-memory migration"),
-        },
+            "direction": text("`h2d`, `d2h`, `d2d`, `p2p` or `h2h`"),
+            "bytes": integer("Bytes moved"),
+            "pinned": flag("Whether the host side is page-locked"),
+            "unified": flag("Whether it is a unified-memory migration"),
+        }
+        | _GPU_TREE,
     ),
-    "memsets": Frame("a memset", _ON_GPU | {"bytes": _integer("Bytes set")}),
-    "graphs": Frame("a CUDA graph recorded as a whole", _ON_GPU),
+    "memsets": Frame("a memset", _ON_GPU | {"bytes": integer("Bytes set")} | _GPU_TREE),
+    "graphs": Frame("a CUDA graph recorded as a whole", _ON_GPU | _GPU_TREE),
     "api_calls": Frame(
-        "a runtime or driver call", _ON_HOST | {"correlation": _integer("Links the call to the GPU rows it caused")}
+        "a runtime or driver call",
+        _ON_HOST | {"correlation": integer("The profiler's id for the call")} | _HOST_TREE | added_in("0.2", kernel=_for_cost(text("The kernel that it launches, where ROCm's profiler says"))),
     ),
-    "ranges": Frame("a host-side annotation (`record_function`, NVTX)", _ON_HOST),
-    "ops": Frame("a framework operator or Python call", _ON_HOST | {"kind": _text("`operator`, `python` or `other`")}),
+    "ranges": Frame(
+        "a host-side annotation (`record_function`, NVTX)", _ON_HOST | _HOST_TREE | added_in("0.2", **_NVTX)
+    ),
+    "ops": Frame(
+        "a framework operator or Python call",
+        _ON_HOST
+        | {"kind": text("`operator`, `python` or `other`")}
+        | _HOST_TREE
+        | added_in(
+            "0.2",
+            input_dims=_for_cost(INPUT_DIMS),
+            input_types=_for_cost(INPUT_TYPES),
+            input_values=_for_cost(Column("List(String)", "Each scalar input's value, as text")),
+            sequence=_for_cost(integer("Autograd's number, shared by a forward operator and its backward")),
+        ),
+    ),
     "memory": Frame(
         "an allocator sample",
         {
-            "time_ns": _integer("When, in nanoseconds from `origin_ns`"),
-            "pid": _EVENT["pid"],
-            "device": _integer("GPU index; null for host memory"),
-            "bytes": _integer("Bytes allocated, or freed if negative"),
-            "allocated_bytes": _integer("Bytes in use afterwards"),
-            "reserved_bytes": _integer("Bytes held by the allocator afterwards"),
-        },
+            "time_ns": _TIME,
+            "pid": PID,
+            "device": integer("GPU index; null for host memory"),
+            "bytes": integer("Bytes allocated, or freed if negative"),
+            "allocated_bytes": integer("Bytes in use afterwards"),
+            "reserved_bytes": integer("Bytes held by the allocator afterwards"),
+        }
+        | added_in("0.2", tid=TID, address=_for_cost(integer("The block's address"))),
     ),
     "timers": Frame(
         "a duration from a log",
         {
-            "step": _integer("The log's own step number; it repeats while a loop idles"),
-            "name": _text("Timer name; `step` is the whole step and `idle` a whole pass without work"),
-            "duration_ns": _integer("Nanoseconds"),
-            "position": _integer("Which pass of the loop, from 0"),
-            "within": _text("The timer that encloses this one, where the log tells"),
-        },
+            "step": integer("The log's own step number; it repeats while a loop idles"),
+            "name": text("Timer name; `step` is the whole step and `idle` a whole pass without work"),
+            "duration_ns": integer("Nanoseconds"),
+            "position": integer("Which pass of the loop, from 0"),
+            "within": text("The timer that encloses this one, where the log tells"),
+        }
+        | added_in(
+            "0.2",
+            start_ns=integer("Start, in nanoseconds from `origin_ns`, where the log tells"),
+            request=text("The request that the block served"),
+            first_item_ns=integer("For a generator, the time to its first item"),
+        )
+        | SERVING,
+    ),
+    "os_calls": Frame("a long call to the operating system, from nsys", added_in("0.2", **_ON_HOST)),
+    "marks": Frame(
+        "an NVTX mark",
+        added_in("0.2", name=_for_queries(_EVENT["name"]), time_ns=_TIME, pid=PID, tid=TID, **_NVTX),
+    ),
+    "syncs": Frame(
+        "a recorded synchronisation",
+        added_in(
+            "0.2",
+            kind=_for_cost(text("The host waits for an `event`, a `stream` or the `device`; or `stream_wait`")),
+            start_ns=_EVENT["start_ns"],
+            end_ns=_EVENT["end_ns"],
+            pid=PID,
+            device=DEVICE,
+            stream=integer("The stream that waits, or that the host waits for"),
+            correlation=integer("That of the call that asked for it"),
+            event_stream=integer("The stream on which the awaited event was recorded"),
+            event_correlation=integer("That of the call that recorded the event"),
+        ),
+    ),
+    "flows": Frame(
+        "a link from a forward operator to its backward one",
+        added_in(
+            "0.2",
+            pid=PID,
+            tid=_for_cost(integer("The backward operator's thread")),
+            time_ns=integer("A time within the backward operator"),
+            forward_tid=integer("The forward operator's thread"),
+            forward_ns=integer("A time within the forward operator"),
+        ),
     ),
 }
 GPU_FRAMES = ("kernels", "copies", "memsets", "graphs")
 HOST_FRAMES = ("api_calls", "ranges", "ops")
 EVENT_FRAMES = GPU_FRAMES + HOST_FRAMES
+TIME_COLUMNS = "^(start|end|time|forward)_ns$"
+
+
+def wanted_for(detail: Detail) -> Wanted:
+    """The columns that a reader must fill, where the file has them."""
+    return frozenset(
+        (name, column)
+        for name, frame in FRAMES.items()
+        for column, declared in frame.columns.items()
+        if declared.detail <= detail and not declared.derived
+    )

@@ -1,48 +1,36 @@
 """What a reader produces and the analysis consumes: frames and metadata, nothing else."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-import msgspec
 import polars as pl
 
-from traceql.model.names import per_name
+from traceql.model.columns import Columns, Type
 from traceql.model.frames import FRAMES
-from traceql.model.summary import Format
+from traceql.model.metadata import Metadata, Traits
+from traceql.model.names import per_name
+from traceql.model.wording import valid_unicode
 
-
-class Metadata(msgspec.Struct, kw_only=True):
-    """Named, harmless facts about a capture. Stored in exports, so a new field needs a default."""
-
-    format: Format
-    origin_ns: int | None = None
-    rank: int | None = None
-    world_size: int | None = None
-    role: str | None = None
-    gpus: list[str] = []
-    gpu_visible: bool | None = None
-    gpu_traced: bool | None = None
-    follows_forks: bool | None = None
-    os_calls: bool = False
-    counter_mode: bool = False
-    frameworks: list[str] = []
-    messages: list[str] = []  # the profiler's own, about GPU tracing only
-    damage: list[str] = []  # clauses that say what is wrong with the file
-    lost_events: int = 0
-    lost_bytes: int = 0
-    untimed: dict[str, int] = {}
-    window_spent_at: int | None = None  # a log announced profiling at this iteration while its loop idled
-    sliced: bool = False
-    first_step_start_ns: int | None = None  # of a slice: where the step before it ended
+DTYPES: dict[Type, pl.DataType] = {
+    "Int64": pl.Int64(),
+    "Float64": pl.Float64(),
+    "String": pl.String(),
+    "Boolean": pl.Boolean(),
+    "List(String)": pl.List(pl.String),
+    "List(List(Int64))": pl.List(pl.List(pl.Int64)),
+}
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Frames in their compact form: text is categorical, and integers are as narrow as the reader chose."""
+    """Frames in compact form: text is categorical, lists are categorical JSON, and integers may be narrow."""
 
     path: str
     meta: Metadata
     frames: Mapping[str, pl.DataFrame]
+    traits: Traits = Traits("trace")  # noqa: RUF009
 
     @classmethod
     def of(cls, path: str, meta: Metadata, frames: Mapping[str, pl.DataFrame]) -> "Recording":
@@ -55,16 +43,62 @@ class Recording:
 
 def _compact(name: str, frame: pl.DataFrame | None) -> pl.DataFrame:
     types = {
-        column: pl.Categorical if spec.dtype is pl.String else spec.dtype
+        column: pl.Categorical() if spec.dtype.startswith(("String", "List")) else DTYPES[spec.dtype]
         for column, spec in FRAMES[name].columns.items()
+        if not spec.derived
     }
     if frame is None:
         return pl.DataFrame(schema=types)
+    frame = frame.select(column for column in types if column in frame)
+    lists = [_as_json(column) for column in frame if column.dtype.is_nested()]
     missing = [pl.lit(None, dtype).alias(column) for column, dtype in types.items() if column not in frame]
-    return frame.with_columns(pl.col(pl.String).cast(pl.Categorical), *missing).select(list(types))
+    return frame.with_columns(lists).with_columns(pl.col(pl.String).cast(pl.Categorical), *missing).select(list(types))
 
 
-def widened(frame: pl.DataFrame) -> pl.DataFrame:
-    """A compact frame as users see it: plain strings and Int64."""
-    text = [per_name(column, lambda names: names).alias(column.name) for column in frame.select(pl.col(pl.Categorical))]
-    return frame.with_columns(*text, pl.selectors.integer().cast(pl.Int64))
+def _as_json(lists: pl.Series) -> pl.Series:
+    text = lists.rename("").to_frame().select(pl.struct(pl.all()).struct.json_encode()).to_series()
+    text = text.str.strip_prefix('{"":').str.strip_suffix("}")
+    return text.zip_with(lists.is_not_null(), text.clear(1)).rename(lists.name)
+
+
+def _list_in(text: str | None) -> list[Any] | None:
+    try:
+        value = json.loads(text or "")
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, list) else None
+
+
+def shapes_in(text: str | None) -> list[list[int]] | None:
+    def is_shape(value: Any) -> bool:
+        return isinstance(value, list) and all(type(size) is int and abs(size) < 2**63 for size in value)
+
+    values = _list_in(text)
+    return None if values is None else [value if is_shape(value) else [] for value in values]
+
+
+def texts_in(text: str | None) -> list[str] | None:
+    values = _list_in(text)
+    return None if values is None else [valid_unicode(str(value)) for value in values]
+
+
+_PARSERS: dict[Type, Callable[[str], Any]] = {"List(String)": texts_in, "List(List(Int64))": shapes_in}
+
+
+def conformed(frame: pl.DataFrame, columns: Columns) -> pl.DataFrame:
+    """As users see it: the declared columns in order and in their public types, null where the frame lacks one."""
+
+    def public(name: str, dtype: Type) -> pl.Expr | pl.Series:
+        if name not in frame:
+            return pl.lit(None, DTYPES[dtype]).alias(name)
+        if frame[name].dtype != pl.Categorical:
+            return pl.col(name).cast(DTYPES[dtype])
+        if parse := _PARSERS.get(dtype):
+            return per_name(frame[name], lambda texts: pl.Series(list(map(parse, texts)), dtype=DTYPES[dtype])).alias(name)
+        return per_name(frame[name], lambda texts: texts).alias(name)
+
+    return frame.with_columns(public(name, column.dtype) for name, column in columns.items()).select(list(columns))
+
+
+def empty(columns: Columns) -> pl.DataFrame:
+    return pl.DataFrame(schema={name: DTYPES[column.dtype] for name, column in columns.items()})

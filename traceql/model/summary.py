@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-Format = Literal["chrome", "nsys", "log"]
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["faster", "slower", "same", "unsure"]
 
@@ -26,6 +25,7 @@ class Finding(Struct, kw_only=True):
     evidence: dict[str, Any] = {}
     fix: str
     at_stake_ns: int = 0
+    predicted_speedup: float | None = None
 
 
 def by_importance(finding: Finding) -> tuple[int, int]:
@@ -45,6 +45,14 @@ class StepSummary(Struct, kw_only=True):
     gpu_idle_ns: int | None = 0
     breakdown_ns: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PARTS, 0))
     unknown: list[str] = []
+    steady: int = 0
+    warmup: int = 0
+    unrecorded: int = 0
+    steady_median_ns: int | None = None
+    steady_breakdown_ns: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PARTS, 0))
+    backlog_ns: int = 0
+    cycle_steps: int | None = None
+    cycle_ns: int | None = None
 
     @property
     def working(self) -> int:
@@ -69,9 +77,63 @@ class KernelTotal(Struct):
     total_ns: int
 
 
+class Share(Struct):
+    """A module, a function or a phase, with its time and its share of the whole."""
+
+    name: str
+    total_ns: int
+    share: float
+
+
+class OperatorTotal(Struct):
+    name: str
+    input_dims: list[list[int]] | None
+    total_ns: int
+    share: float
+    tflops_per_s: float | None
+    bound: str | None
+    efficiency: float | None
+
+
+class Holder(Struct):
+    """One kind of piece on the critical path, with the names that hold most of it."""
+
+    kind: str
+    share: float
+    names: list[str]
+
+
+class Gap(Struct):
+    """A stretch in which the GPU had nothing to do, and what the host spent most of it in."""
+
+    start_ns: int
+    duration_ns: int
+    host: str | None
+    host_ns: int
+
+
+class ServingPhase(Struct):
+    """The steady steps of one phase. `requests` is the median batch."""
+
+    phase: str
+    steps: int
+    median_ns: int
+    requests: int | None
+    tokens_per_s: float | None
+
+
+class TimerTotal(Struct):
+    name: str
+    count: int
+    total_ns: int
+    median_ns: int
+    p99_ns: int
+    median_first_item_ns: int | None
+
+
 class TraceSummary(Struct, kw_only=True):
     path: str
-    format: Format
+    format: str
     rank: int | None = None
     world_size: int | None = None
     role: str | None = None
@@ -89,6 +151,21 @@ class TraceSummary(Struct, kw_only=True):
     steps: StepSummary = field(default_factory=StepSummary)
     processes: list[ProcessSummary] = []
     findings: list[Finding] = []
+    format_title: str = ""
+    is_timed: bool = True  # False where its times say nothing about a step
+    has_timeline: bool = True
+    step_kernel_time_ns: int = 0
+    flops: int | None = None
+    mfu: float | None = None
+    held_by: list[Holder] = []
+    longest_gap: Gap | None = None
+    top_operators: list[OperatorTotal] = []
+    top_modules: list[Share] = []
+    top_functions: list[Share] = []
+    serving: list[ServingPhase] = []
+    phases: list[Share] = []
+    timers: list[TimerTotal] = []
+    hints: list[str] = []
 
 
 class FileError(Struct):
@@ -114,43 +191,12 @@ class Report(Struct, kw_only=True):
     errors: list[FileError] = []
     passed: bool | None = None
     failures: list[Failure] = []
-
-    @property
-    def paths(self) -> list[str]:
-        return [trace.path for trace in self.traces] + [error.path for error in self.errors]
-
-
-class CollectiveRun(Struct, array_like=True):
-    """One process's collectives of one kind and group within one step."""
-
-    group: str | None
-    kind: str
-    step: str | None
-    bytes: int | None
-    durations_ns: list[int]
-
-
-class ProcessDetail(Struct):
-    """What job analysis needs of a process beyond its summary. Each field has a size limit."""
-
-    step_ns: list[int | None]  # null for an idle step
-    own_ns: list[int | None]  # the same without communication, which evens out the ranks
-    collectives: bytes  # MessagePack of list[CollectiveRun], to stay small in a parent that holds every rank
-    collective_span_ns: int
-
-
-class Digest(Struct):
-    """All that is kept of one file."""
-
-    summary: TraceSummary
-    details: list[ProcessDetail] = []  # in the order of `summary.processes`
-    steady_median_ns: int | None = None  # as `compare` takes it
-    period_ns: tuple[int, int] | None = None  # Unix time
-    kernel_matches: dict[str, str | None] = {}  # for each pattern asked about, a kernel that it matches
+    skipped: list[FileError] = []
+    advice: list[str] = []
 
 
 class KernelChange(Struct):
-    """A kernel's time per step in two runs."""
+    """The time per step of a kernel, a class of them, an operator, a module or a phase, in two runs."""
 
     name: str
     change: Literal["grew", "shrank", "came", "went"]
@@ -162,13 +208,23 @@ class RunSummary(Struct, kw_only=True):
     """One side of a comparison: its steady working steps."""
 
     path: str
-    format: Format
+    format: str
     gpus: list[str]
     steps: int
     warmup_steps: int
     median_ns: int | None
     breakdown_ns: dict[str, int]
     unknown: list[str]
+    step_ns: int | None = None
+    cycle_steps: int | None = None
+
+
+class Pair(Struct):
+    """One process of each run, or one serving phase of it. A null time is a run that lacks it."""
+
+    name: str
+    before_ns: int | None
+    after_ns: int | None
 
 
 class ComparisonReport(Struct, kw_only=True):
@@ -186,3 +242,38 @@ class ComparisonReport(Struct, kw_only=True):
     findings_fixed: list[Finding]
     findings_new: list[Finding]
     warnings: list[str]
+    phase: str | None = None
+    kernel_classes: list[KernelChange] = []
+    operators: list[KernelChange] = []
+    modules: list[KernelChange] = []
+    phases: list[KernelChange] = []
+    pairs: list[Pair] = []
+    complete: bool = True
+
+
+class Option(Struct):
+    """One line of the menu; `change` is as on the command line."""
+
+    change: str
+    after_ns: int
+    speedup: float | None
+    bottleneck: str | None
+
+
+class WhatIfReport(Struct, kw_only=True):
+    """What `whatif --json` prints. `method` is `replay`, or `arithmetic` for a log."""
+
+    schema_version: int = SCHEMA_VERSION
+    path: str
+    method: str
+    change: str
+    before_ns: int
+    after_ns: int
+    speedup: float | None
+    bottleneck: str | None
+    held_by: list[Holder] = []
+    steps: int = 0
+    ranks: int = 1
+    phase: str | None = None
+    menu: list[Option] = []
+    warnings: list[str] = []

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
+ESTIMATE = " Estimate: "  # opens the last sentence of a finding that has a gain
 # Control codes, bidirectional overrides, lone surrogates, and what XML forbids.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
     """Text from a trace with everything that could steer a terminal spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text).replace("##[", "##\\x5b")  # a command to GitHub Actions
 
 
 def valid_unicode(text: str) -> str:
@@ -43,6 +44,10 @@ def percent(share: float) -> str:
     if 0 < share < 0.005:
         return "<1%"
     return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def factor(speedup: float) -> str:
+    return "over 100x" if speedup >= 100 else f"{speedup:.{1 if speedup >= 2 else 2}f}x"
 
 
 def plural(count: int, noun: str, many: str | None = None) -> str:

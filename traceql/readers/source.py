@@ -1,7 +1,9 @@
 """A file or pipe as a stream of plain UTF-8 blocks, whatever its compression and encoding."""
 
 import codecs
+import json
 import os
+import re
 import select
 import shutil
 import stat
@@ -47,6 +49,24 @@ class Source:
         # Where the content starts in the file, if it is the file's own bytes and others can open them by name.
         is_plain = self.size and not self.compressed and not encoding and Path(path).resolve().is_file()
         self.file_offset = mark if is_plain else None
+
+    @property
+    def opens_as_json(self) -> bool:
+        return bool(re.match(rb'\s*(\[\s*(\{|\]\s*$|\[|$)|\{\s*("|\}|$))', self.head))
+
+    @property
+    def is_whole_json(self) -> bool:
+        """Whether the head alone is a valid document."""
+        try:
+            json.loads(self.head)
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+    @property
+    def is_binary(self) -> bool:
+        start = self.head[:4096]
+        return len(re.findall(rb"[\0-\x06\x0e-\x1a]", start)) > len(start) // 100
 
     @contextmanager
     def as_file(self, suffix: str) -> Iterator[Path]:

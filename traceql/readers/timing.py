@@ -2,12 +2,25 @@
 
 import polars as pl
 
-from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES, TIME_COLUMNS
+from traceql.model.metadata import Metadata
 
 _SECOND = 10**9
 _HOUR = 3600 * _SECOND
 _FARTHEST = 30 * 24 * _HOUR
+_EPOCH_FROM_NS = 10**18  # 2001: an earlier time counts from boot or from the profiler's start
 START, END = pl.col("start_ns"), pl.col("end_ns")
+
+
+def from_zero(
+    frames: dict[str, pl.DataFrame], meta: Metadata, base_ns: int | None = None
+) -> tuple[dict[str, pl.DataFrame], int]:
+    """Times from the first event, and that event's own time. Sets `untimed` and `origin_ns`."""
+    frames, meta.untimed = without_impossible_times(frames, may_start_early=False)
+    starts = [frames[name]["start_ns"].min() for name in EVENT_FRAMES if name in frames]
+    zero = min((start for start in starts if isinstance(start, int)), default=0)
+    meta.origin_ns = zero if zero >= _EPOCH_FROM_NS else base_ns and base_ns + zero
+    return {name: frame.with_columns(pl.col(TIME_COLUMNS) - zero) for name, frame in frames.items()}, zero
 
 
 def without_impossible_times(

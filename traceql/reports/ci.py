@@ -3,9 +3,9 @@
 from collections import defaultdict
 from xml.etree import ElementTree
 
-from traceql.reports import phrases
 from traceql.model.summary import Report
 from traceql.model.wording import printable
+from traceql.reports import phrases
 
 
 def junit(report: Report) -> str:

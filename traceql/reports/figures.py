@@ -10,9 +10,9 @@ from traceql.analysis import series, tables
 from traceql.analysis.digest import kernel_totals
 from traceql.analysis.jobs.overview import label_of
 from traceql.analysis.trace import Analysis
-from traceql.reports.phrases import COLOURS, part_name
 from traceql.model.summary import PARTS, ComparisonReport, Digest, Finding
 from traceql.model.wording import shorten
+from traceql.reports.phrases import COLOURS, part_name
 
 _SKY = "#56B4E9"
 _STATES = {

@@ -1,10 +1,13 @@
-"""The sentences that the terminal, Markdown and HTML reports share."""
+"""The sentences that several sections share."""
 
+import re
 from collections import Counter
+from collections.abc import Mapping
 
 from traceql.analysis.jobs.overview import Shared, Spread, shared_findings
-from traceql.model.summary import PARTS, SEVERITIES, ComparisonReport, Finding, Report, RunSummary, StepSummary, TraceSummary
+from traceql.model.summary import PARTS, SEVERITIES, ComparisonReport, Finding, Holder, Report, TraceSummary
 from traceql.model.wording import duration, listing, percent, plural, shorten
+from traceql.reports.sections import Bar, Slice
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
@@ -15,12 +18,12 @@ COLOURS = {
     "data": "#E69F00",
     "other": "#999999",
 }
-VERDICT_LEVELS = {"faster": "ok", "slower": "error", "same": "note", "unsure": "warning"}
-_FORMATS = {"chrome": "Chrome trace", "nsys": "nsys export", "log": "log"}
+_HELD_BY = {"host": "the host", "launch": "launches", "copy": "copies", "wait": "waits"}
 
 
-def part_name(part: str) -> str:
-    return part.replace("_", " ")
+def part_name(part: str, *, on_gpu: bool = False) -> str:
+    """Where a GPU was traced, the time that no part claims is its idle time."""
+    return "idle" if on_gpu and part == "other" else part.replace("_", " ")
 
 
 def title(finding: Finding) -> str:
@@ -44,9 +47,15 @@ def verdict(report: Report) -> tuple[str, str]:
     counts = Counter(shared.finding.severity for shared in findings_of(report))
     words = [plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
     if report.errors:
-        return "error", ", ".join([plural(len(report.errors), "unreadable path"), *words])
+        return "error", ", ".join([plural(len(report.errors), "unusable input"), *words])
     worst = next((severity for severity in SEVERITIES[:2] if counts[severity]), "ok")
-    return worst, ", ".join(words if worst != "ok" else ["no problems found", *words])
+    if worst != "ok":
+        return worst, ", ".join(words)
+    # It says what was checked, and no more.
+    traces = report.traces
+    timed = any(trace.is_timed and (trace.steps.steady or trace.gpu_busy_ns) for trace in traces)
+    checked = ["capture complete"] * all(trace.has_timeline for trace in traces) + ["no timing warnings"] * timed
+    return worst, ", ".join([*checked, *words]) or "no steps to judge"
 
 
 def source(trace: TraceSummary) -> str:
@@ -55,13 +64,13 @@ def source(trace: TraceSummary) -> str:
         if trace.rank is None
         else f"rank {trace.rank}" + (f" of {trace.world_size}" if (trace.world_size or 0) > 1 else "")
     )
-    facts = (_FORMATS[trace.format], duration(trace.duration_ns), rank, *trace.frameworks[:3], *trace.gpus[:2])
+    facts = (trace.format_title, duration(trace.duration_ns), rank, *trace.frameworks[:3], *trace.gpus[:2])
     return ", ".join(shorten(fact, 40) for fact in facts if fact)
 
 
 def contents(trace: TraceSummary) -> str:
     counts = trace.counts
-    if trace.format == "log":
+    if not trace.has_timeline:
         return f"{plural(counts['timers'], 'timer')}; kernels and GPU time unknown"
     nouns = (("copies", "copy", "copies"), ("graphs", "graph", "graphs"), ("api_calls", "API call", "API calls"))
     parts = [plural(counts["kernels"], "kernel"), *(plural(counts[key], *noun) for key, *noun in nouns if counts[key])]
@@ -78,22 +87,36 @@ def steps(trace: TraceSummary) -> str:
     own = trace.steps
     if not own.count:
         whole = f", so the capture is analysed whole ({duration(own.working_ns)})" if own.working_ns else ""
-        return f"no steps{whole}" + ("" if trace.format == "log" else "; name a range with --step REGEX")
-    text = plural(own.count, "step") + (f" ({own.idle:,} idle)" if own.idle else "")
-    text += f", median {duration(own.median_ns)}" if own.median_ns is not None else ""
+        return f"no steps{whole}" + ("; name a range with --step REGEX" if trace.has_timeline else "")
+    counts = {"idle": own.idle, "warm-up": own.warmup, "unrecorded": own.unrecorded}
+    aside = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    text = plural(own.count, "step") + (f" ({aside})" if aside else "")
+    median_ns = own.median_ns if own.steady_median_ns is None else own.steady_median_ns
+    text += f", median {duration(median_ns)}" if median_ns is not None and len(trace.serving) < 2 else ""
+    text += f", {duration(own.cycle_ns)} a step over a cycle of {own.cycle_steps}" if own.cycle_ns else ""
+    text += f" after {duration(own.backlog_ns)} of backlog" if own.backlog_ns else ""
     text += f", in process {own.pid}" if len(trace.processes) > 1 else ""
     if own.inferred:
         return f"{text}, inferred from {shorten(own.marker or '', 50)}; override with --step REGEX"
-    return text + (f", marked by {shorten(own.marker, 40)}" if own.marker else "")
+    return text + (f", marked by {shorten(own.marker, 24)}" if own.marker else "")
 
 
-def shares(own: StepSummary) -> dict[str, float]:
-    """The parts that took any time."""
-    return {part: own.breakdown_ns[part] / own.working_ns for part in PARTS if own.breakdown_ns[part]}
+def marker_number(name: str | None) -> int | None:
+    found = re.fullmatch(r"\D*?(\d{1,18})", name or "")
+    return int(found[1]) if found else None
 
 
-def unknown_parts(own: StepSummary | RunSummary) -> str:
-    return f"{' and '.join(own.unknown)} unknown, within other" if own.unknown else ""
+def bar(parts: Mapping[str, int], count: int, *, on_gpu: bool) -> Bar:
+    """`parts` are summed over `count` steps."""
+    whole = sum(parts.values())
+    return Bar([Slice(part, part_name(part, on_gpu=on_gpu), parts[part] / whole, duration(parts[part] / count)) for part in PARTS if parts[part]])
+
+
+def held_by(holders: list[Holder]) -> str:
+    """`71% by compute (gemm), 22% by communication`."""
+    large = [one for one in holders[:4] if one.share >= 0.03]
+    names = [f" ({shorten(one.names[0], 36)})" if one.names and at < 2 and one.share >= 0.15 else "" for at, one in enumerate(large)]
+    return ", ".join(f"{percent(one.share)} by {_HELD_BY.get(one.kind, one.kind)}{name}" for one, name in zip(large, names, strict=True))
 
 
 def spread(one: Spread) -> str:
@@ -105,53 +128,14 @@ def spread(one: Spread) -> str:
     return text + (f"; outliers: {outliers}" if outliers else "")
 
 
-def kernel_rows(trace: TraceSummary) -> list[tuple[str, str, str, str]]:
-    return [
-        (percent(top.total_ns / (trace.kernel_time_ns or 1)), duration(top.total_ns), f"{top.count:,}x", top.name)
-        for top in trace.top_kernels
-    ]
-
-
-def comparison_headline(report: ComparisonReport) -> str:
-    if report.speedup is None:
-        return f"{report.verdict}: no speed-up can be given"
-    interval = " (95% interval {:.3f} to {:.3f})".format(*report.interval) if report.interval else ""
-    return f"{report.verdict}: speed-up {report.speedup:.3f}x{interval}"
-
-
-def comparison_notes(report: ComparisonReport) -> list[str]:
-    def basis(run: RunSummary) -> str:
-        return plural(run.steps, "steady step") + (
-            f" ({run.warmup_steps} warm-up left out)" if run.warmup_steps else ""
-        )
-
-    return [
-        (f"{basis(report.before)} before, {basis(report.after)} after. " if report.speedup else "") + report.reason,
-        *(f"Fixed: {title(finding)}. {finding.message}" for finding in report.findings_fixed),
-        *(f"New: {title(finding)}. {finding.message}" for finding in report.findings_new),
-        *(f"Warning: {warning}" for warning in report.warnings),
-    ]
-
-
-COMPARISON_HEADER = ("metric", "before", "after", "ratio", "change")
-
-
-def comparison_rows(report: ComparisonReport, kernels: int = 8) -> list[tuple[str, ...]]:
-    """Per step. The ratio is before over after, so more than 1 is better."""
-
-    def row(label: str, before: int | None, after: int | None) -> tuple[str, ...]:
-        ratio = f"{before / after:.3f}x" if before and after else "-"
-        change = "-" if before is None or after is None else ("+" if after > before else "") + duration(after - before)
-        return label, duration(before), duration(after), ratio, change
-
-    if report.speedup is None:
-        return []
+def comparable_parts(report: ComparisonReport) -> dict[str, tuple[int, int]]:
+    """Each part's mean before and after. What a log cannot tell counts as `other` on both sides, and only there."""
     runs = (report.before, report.after)
-    rows = [row("median step", report.before.median_ns, report.after.median_ns)]
-    for part in PARTS:
-        values = [None if part in run.unknown else run.breakdown_ns[part] for run in runs]
-        if part == "other" and any(run.unknown for run in runs):
-            values = [values[0], (values[0] or 0) + report.breakdown_delta_ns[part]]
-        if values != [0, 0]:
-            rows.append(row(part_name(part), *values))
-    return rows + [row(f"{k.change}: {k.name}", k.before_ns, k.after_ns) for k in report.kernels[:kernels]]
+    unknown = [*report.before.unknown, *report.after.unknown]
+    on_gpu = not unknown and all(run.breakdown_ns["compute"] for run in runs)
+    times = {
+        part: [sum(run.breakdown_ns[one] for one in ({"other", *unknown} if part == "other" else [part])) for run in runs]
+        for part in PARTS
+        if part not in unknown
+    }
+    return {part_name(part, on_gpu=on_gpu): (before, after) for part, (before, after) in times.items() if before or after}

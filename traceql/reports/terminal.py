@@ -1,25 +1,67 @@
-"""Lines for a terminal or a pipe. Text is never parsed as markup, and control codes are spelled out."""
+"""Sections in a terminal or a pipe. Text is never parsed as markup, and control codes are spelled out."""
 
 import io
+import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from traceql.model.wording import printable, shorten
+from traceql.model.summary import PARTS
+from traceql.model.wording import percent, printable, shorten
+from traceql.reports.phrases import COLOURS
+from traceql.reports.sections import Bar, Block, Card, Fact, Grid, Headline, Section
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan", "ok": "bold green"}
-_WIDEST = 110
-_LABEL = 10
+# Each part has its own texture, so that the bar reads without colour.
+_GLYPHS, _ASCII_GLYPHS = (dict(zip(PARTS, glyphs, strict=True)) for glyphs in ("█▓▚▒▄░", "#=~%+."))
+_WIDEST, _LABEL, _NARROWEST_COLUMN = 110, 10, 12
 
 
 class Screen:
     def __init__(self, console: Console | None = None) -> None:
-        self.console = console or Console(highlight=False)
+        self.console = console or Console(highlight=False, force_jupyter=False)
         self.width = max(40, min(self.console.width, _WIDEST)) if self.console.is_terminal else 80
-        self.has_unicode = self.console.encoding.startswith("utf")
+
+    def show(self, sections: Iterable[Section]) -> None:
+        for index, section in enumerate(section for section in sections if section.blocks):
+            if index:
+                self.line()
+            if section.title:
+                self.line((section.title, "bold underline"))
+            previous: Block | None = None
+            for block in section.blocks:
+                if isinstance(previous, Card) and previous.in_full:
+                    self.line()
+                self.draw(block, previous)
+                previous = block
+
+    def draw(self, block: Block, previous: Block | None = None) -> None:
+        if isinstance(block, Headline):
+            room = max(20, self.width - len(block.words) - 2)
+            subject = block.subject if len(block.subject) <= room else "..." + block.subject[3 - room :]
+            self.line((subject, "bold"), ": " if subject else "", (block.words, STYLES[block.level]))
+        elif isinstance(block, Card):
+            gist = "" if block.in_full or not block.body else f": {block.body[0]}"
+            room = self.width - len(block.lead) - 1
+            heading = shorten(block.heading + gist, room) if len(block.heading) + _NARROWEST_COLUMN < room else block.heading
+            self.paragraph(heading, f"{block.lead} ", STYLES[block.level], indent=2)
+            for text in block.body if block.in_full else ():
+                self.paragraph(text, "  ")
+            if block.in_full and block.fix:
+                repeated = isinstance(previous, Card) and previous.in_full and previous.fix == block.fix
+                self.paragraph("As above." if repeated else block.fix, "  Fix: ", "bold", indent=2)
+        elif isinstance(block, Fact):
+            self.paragraph(block.text, block.label.ljust(_LABEL), "bold")
+        elif isinstance(block, Bar):
+            self._bar(block)
+        elif isinstance(block, Grid):
+            self.grid(block)
+        else:
+            self.paragraph(block.text, indent=2)
 
     def line(self, *spans: str | tuple[str, str]) -> None:
         safe = ((printable(span), "") if isinstance(span, str) else (printable(span[0]), span[1]) for span in spans)
@@ -34,40 +76,53 @@ class Screen:
             initial_indent=lead,
             subsequent_indent=" " * indent,
             break_on_hyphens=False,
-            break_long_words=any(len(word) > self.width - indent for word in printable(text).split()),
+            break_long_words=False,
         ) or [lead]
         self.line((lead, style), lines[0][len(lead) :])
         for line in lines[1:]:
-            self.line(line)
+            self.line(re.sub(r"^(\s*)::", r"\1\\x3a:", line))  # GitHub Actions would read it as a command
 
-    def field(self, label: str, text: str) -> None:
-        self.paragraph(text, label.ljust(_LABEL), "bold")
+    def _bar(self, bar: Bar) -> None:
+        glyphs, width = _GLYPHS if self.console.encoding.startswith("utf") else _ASCII_GLYPHS, self.width - _LABEL
+        cells, filled = [], 0.0
+        for one in bar.slices:
+            cells.append((glyphs[one.part] * (round((filled + one.share) * width) - round(filled * width)), COLOURS[one.part]))
+            filled += one.share
+        legends: list[list[str | tuple[str, str]]] = [[]]
+        used = 0
+        for one in (one for one in bar.slices if one.share >= 0.005):
+            words = f" {one.name} {percent(one.share)}"
+            if used + len(words) + 3 > width:
+                legends, used = [*legends, []], 0
+            legends[-1] += ["  " if used else "", (glyphs[one.part], COLOURS[one.part]), words]
+            used += len(words) + 3
+        for spans in (cells, *legends) if bar.slices else ():
+            self.line(" " * _LABEL, *spans)
 
-    def field_line(self, label: str, *spans: str | tuple[str, str]) -> None:
-        self.line((label.ljust(_LABEL), "bold"), *spans)
+    def grid(self, grid: Grid, *, fit: bool = True) -> None:
+        """To fit, the columns of text are cut: a number must never be."""
+        indent = _LABEL if grid.label else 0
+        rows = [[printable(cell) for cell in row] for row in (*([grid.header] if grid.header else []), *grid.rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        while fit and grid.text and indent + sum(widths) + 2 * len(widths) - 2 > self.width:
+            if widths[widest := max(grid.text, key=widths.__getitem__)] <= _NARROWEST_COLUMN:
+                break
+            widths[widest] -= 1
+        table = Table(box=None, show_header=False, pad_edge=False)
+        for column in range(len(widths)):
+            table.add_column(justify="left" if column in grid.text else "right", no_wrap=True)
+        for index, row in enumerate(rows):
+            cells = (Text(shorten(cell, width)) for cell, width in zip(row, widths, strict=True))
+            table.add_row(*cells, style="bold" if grid.header and not index else "")
+        options = self.console.options.update(width=sum(widths) + 2 * len(widths))
+        for index, segments in enumerate(self.console.render_lines(table, options, pad=False)):
+            line = Text.assemble(("" if index else grid.label, "bold"))
+            line.pad_right(indent - len(line))
+            line.append_tokens((segment.text, segment.style) for segment in segments).rstrip()
+            self.console.print(line, soft_wrap=True)
 
-    @property
-    def field_width(self) -> int:
-        return self.width - _LABEL
 
-    def table(
-        self, header: Sequence[str], rows: Sequence[Sequence[str]], *, left: Sequence[int], fit: bool = True
-    ) -> None:
-        """The columns in `left` hold text, and give way if the table must fit."""
-        cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-        widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header))]
-        while fit and left and sum(widths) + 2 * len(widths) - 2 > self.width and max(widths[c] for c in left) > 12:
-            widths[max(left, key=widths.__getitem__)] -= 1
-        for index, row in enumerate(cells):
-            fitted = ((shorten(cell, width), width) for cell, width in zip(row, widths, strict=True))
-            padded = (
-                cell + " " * (width - cell_len(cell)) if column in left else cell.rjust(width)
-                for column, (cell, width) in enumerate(fitted)
-            )
-            self.line(("  ".join(padded).rstrip(), "" if index else "bold"))
-
-
-def plain(draw: Callable[[Screen], None]) -> str:
+def plain(sections: Iterable[Section]) -> str:
     text = io.StringIO()
-    draw(Screen(Console(file=text, force_terminal=False, force_jupyter=False, color_system=None)))
+    Screen(Console(file=text, force_terminal=False, force_jupyter=False, color_system=None)).show(sections)
     return text.getvalue().rstrip()

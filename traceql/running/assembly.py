@@ -1,39 +1,55 @@
 """Put the digests of many files together into one report."""
 
-import msgspec
+from msgspec.structs import replace
 
+from traceql.analysis.jobs.grouping import group_jobs
+from traceql.analysis.jobs.overview import is_one_run
+from traceql.model.digest import Digest
 from traceql.model.settings import Settings
-from traceql.model.summary import Digest, FileError, Finding, Report, by_importance
+from traceql.model.summary import FileError, Finding, Report, by_importance
+from traceql.vocabulary.advice import RULE_OUT_STRAGGLER
+
+STEP_OPTION = "--step"
 
 
 def assemble(results: list[Digest | FileError], settings: Settings) -> tuple[Report, list[Digest]]:
     digests = [result for result in results if isinstance(result, Digest)]
     if any(digest.summary.counts.get("kernels") for digest in digests):
-        digests = [_excused(digest) if digest.summary.role == "frontend" else digest for digest in digests]
-    report = Report(
-        traces=[digest.summary for digest in digests],
-        findings=_job_findings([digest for digest in digests if not digest.summary.quick], settings),
-        errors=[result for result in results if isinstance(result, FileError)],
-    )
-    return report, digests
+        digests = [_among_workers(digest) for digest in digests]
+    if len(digests) > 1 and is_one_run([digest.summary for digest in digests]):
+        digests = [_among_ranks(digest) for digest in digests]
+    errors = [result for result in results if isinstance(result, FileError)]
+    timelines = [digest.summary for digest in digests if digest.summary.has_timeline]
+    if settings.step and timelines and not any(process.steps.count for trace in timelines for process in trace.processes):
+        errors.append(unmatched_step(settings.step))
+    findings = _job_findings([digest for digest in digests if not digest.summary.quick], settings)
+    return Report(traces=[digest.summary for digest in digests], findings=findings, errors=errors), digests
 
 
-def _excused(digest: Digest) -> Digest:
-    """A frontend has no kernels by design, which is no fault while its workers have some."""
-    findings = [
-        msgspec.structs.replace(finding, severity="note", fix="Nothing: the workers' traces have the kernels.")
-        if finding.rule == "empty-capture" and finding.cause != "kernels-not-recorded"
-        else finding
-        for finding in digest.summary.findings
-    ]
-    return msgspec.structs.replace(digest, summary=msgspec.structs.replace(digest.summary, findings=findings))
+def unmatched_step(pattern: str) -> FileError:
+    advice = "list them with: traceql query PATH 'select distinct name from ranges'"
+    return FileError(STEP_OPTION, f"No range or API call matches {pattern!r}; {advice}")
+
+
+def _among_workers(digest: Digest) -> Digest:
+    return digest if digest.among_workers is None else _with(digest, digest.among_workers)
+
+
+def _among_ranks(digest: Digest) -> Digest:
+    findings = digest.summary.findings
+    return _with(digest, [replace(one, fix=one.fix.removesuffix(RULE_OUT_STRAGGLER)) for one in findings])
+
+
+def _with(digest: Digest, findings: list[Finding]) -> Digest:
+    return replace(digest, summary=replace(digest.summary, findings=findings))
 
 
 def _job_findings(digests: list[Digest], settings: Settings) -> list[Finding]:
-    if sum(len(digest.details) for digest in digests) < 2:
+    if len(digests) == 1:
+        return digests[0].alone
+    if not digests:
         return []
-    from traceql.analysis.jobs.grouping import group_jobs
-    from traceql.detectors import job_findings
+    from traceql.detectors._running import job_findings  # loads Polars, which one cached digest does without
 
     findings = [finding for job in group_jobs(digests, settings.thresholds) for finding in job_findings(job)]
     return sorted({finding.message: finding for finding in findings}.values(), key=by_importance)

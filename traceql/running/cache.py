@@ -5,6 +5,7 @@ An entry's name is a hash of the file's identity and of traceql's own source, so
 
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -18,14 +19,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from traceql.model.columns import Detail
+from traceql.model.digest import Digest, Request
+from traceql.model.errors import TraceError
+from traceql.model.wording import valid_unicode
+from traceql.readers.source import STDIN, expanded_size
 from traceql.system.atomic import replacing
 from traceql.system.directories import cache_directory
-from traceql.model.errors import TraceError
-from traceql.readers.identify import REPORT_SUFFIXES
-from traceql.readers.source import STDIN, expanded_size
-from traceql.model.settings import Settings
-from traceql.model.summary import Digest
-from traceql.model.wording import valid_unicode
+from traceql.vocabulary.files import REPORT_SUFFIXES
 
 if TYPE_CHECKING:
     from traceql.model.recording import Recording
@@ -34,6 +35,7 @@ LAYOUT = "v1"
 CACHE_FROM_BYTES = 16 << 20
 _DEFAULT_LIMIT_MB = 4096
 _ABANDONED_AFTER_SECONDS = 86_400
+_OWN_NAME = re.compile(r"[0-9a-f]{32}-(timing|cost|all|full|lean|[0-9a-f]{16}\.digest)|\.(export-)?traceql-\w{8}(\..*)?")
 
 
 @cache
@@ -66,7 +68,7 @@ class Entry:
     """The cache's view of one file. It does nothing if the file is small, or `enabled` is false."""
 
     def __init__(self, path: str, *, enabled: bool) -> None:
-        self._path = path
+        self._path, self.is_enabled = path, enabled
         self._key = _key(path) if enabled and not os.environ.get("TRACEQL_NO_CACHE") else None
         self._root = cache_directory() / LAYOUT if self._key else Path()
 
@@ -74,16 +76,16 @@ class Entry:
     def is_cacheable(self) -> bool:
         return self._key is not None
 
-    def _digest_path(self, settings: Settings) -> Path:
-        return self._root / f"{self._key}-{hashlib.sha256(msgspec.json.encode(settings)).hexdigest()[:16]}.digest"
+    def _digest_path(self, request: Request) -> Path:
+        return self._root / f"{self._key}-{hashlib.sha256(msgspec.json.encode(request)).hexdigest()[:16]}.digest"
 
     def _is_storable(self) -> bool:
         return self._key is not None and self._key == _key(self._path)  # it may have changed while being read
 
-    def digest(self, settings: Settings) -> Digest | None:
-        if self._key:
+    def digest(self, request: Request) -> Digest | None:
+        if self._key and not request.graph_trace:  # the key does not cover a second file
             with suppress(OSError, msgspec.DecodeError):
-                stored = (path := self._digest_path(settings)).read_bytes()
+                stored = (path := self._digest_path(request)).read_bytes()
                 if zlib.crc32(stored[4:]) == int.from_bytes(stored[:4]):
                     digest = msgspec.msgpack.decode(stored[4:], type=Digest)
                     digest.summary.path = valid_unicode(self._path)
@@ -91,18 +93,18 @@ class Entry:
                     return digest
         return None
 
-    def store_digest(self, settings: Settings, digest: Digest) -> None:
+    def store_digest(self, request: Request, digest: Digest) -> None:
         if self._is_storable():
             with suppress(OSError):
                 self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
-                with replacing(self._digest_path(settings)) as partial:
+                with replacing(self._digest_path(request)) as partial:
                     packed = msgspec.msgpack.encode(digest)
                     partial.write_bytes(zlib.crc32(packed).to_bytes(4) + packed)
 
-    def recording(self, *, launch_shapes: bool) -> "Recording | None":
-        for detail in ("full",) if launch_shapes else ("full", "lean"):
+    def recording(self, least: Detail) -> "Recording | None":
+        for detail in (one.name.lower() for one in Detail if one >= least):
             if self._key and (directory := self._root / f"{self._key}-{detail}").is_dir():
-                from traceql.readers.parquet import read_export
+                from traceql.readers.stored import read_export
 
                 try:
                     recording = replace(read_export(str(directory)), path=self._path)
@@ -113,14 +115,13 @@ class Entry:
                 return recording
         return None
 
-    def store_recording(self, recording: "Recording", *, launch_shapes: bool) -> None:
+    def store_recording(self, recording: "Recording", detail: Detail) -> None:
         if not self._is_storable():
             return
         from polars.exceptions import PolarsError
 
-        from traceql.readers.parquet import write_export
+        from traceql.readers.stored import write_export
 
-        detail = "full" if launch_shapes or recording.meta.format != "nsys" else "lean"
         # Columns without a value are restored on reading.
         frames = {
             name: frame.select(column.name for column in frame if column.null_count() < frame.height)
@@ -129,14 +130,19 @@ class Entry:
         }
         with suppress(OSError, PolarsError):
             self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with tempfile.TemporaryDirectory(prefix=".", dir=self._root) as scratch:
+            with tempfile.TemporaryDirectory(prefix=".traceql-", dir=self._root) as scratch:
                 write_export(recording, frames, Path(scratch, "entry"), fast=True)
-                Path(scratch, "entry").rename(self._root / f"{self._key}-{detail}")  # fails if another got there first
+                Path(scratch, "entry").rename(self._root / f"{self._key}-{detail.name.lower()}")  # fails if another got there first
 
 
 def _mark_used(path: Path) -> None:
     with suppress(OSError):
         os.utime(path)
+
+
+def _is_own(path: Path) -> bool:
+    """Others may keep things in the same directory."""
+    return bool(_OWN_NAME.fullmatch(path.name)) and not path.is_symlink()
 
 
 def trim() -> None:
@@ -145,7 +151,7 @@ def trim() -> None:
     room = (int(setting) if setting.isdigit() else _DEFAULT_LIMIT_MB) << 20
     with suppress(OSError):
         root = cache_directory()
-        paths = [*root.glob(".export-*"), *root.glob(f"{LAYOUT}/*")]
+        paths = [path for path in (*root.glob(".export-*"), *root.glob(f"{LAYOUT}/*")) if _is_own(path)]
         for used, path in sorted(((path.stat().st_mtime, path) for path in paths), reverse=True):
             if path.name.startswith("."):
                 keep = time.time() - used < _ABANDONED_AFTER_SECONDS

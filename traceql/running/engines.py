@@ -8,14 +8,15 @@ from typing import Literal
 
 import msgspec
 
+from traceql.model.digest import Digest, Request
+from traceql.model.errors import UsageError
+from traceql.model.summary import FileError
+from traceql.model.wording import valid_unicode
+from traceql.readers.source import Progress, expanded_size
 from traceql.running.cache import Entry, trim
 from traceql.running.loading import reduce_file
 from traceql.system.cores import available_cores
-from traceql.model.errors import UsageError
-from traceql.readers.source import Progress, expanded_size
-from traceql.model.settings import Settings
-from traceql.model.summary import Digest, FileError
-from traceql.model.wording import valid_unicode
+from traceql.system.subprocesses import Pool
 
 Engine = Literal["local", "ray"]
 _WORKERS_FROM_BYTES = 64 << 20
@@ -40,7 +41,7 @@ class Reading:
 
 class _Task(msgspec.Struct):
     path: bytes
-    settings: Settings
+    request: Request
     cache: bool
 
 
@@ -51,7 +52,7 @@ class _Answer(msgspec.Struct):
 
 def run_task(message: bytes) -> bytes:
     task = msgspec.msgpack.decode(message, type=_Task)
-    result = reduce_file(os.fsdecode(task.path), task.settings, cache=task.cache)
+    result = reduce_file(os.fsdecode(task.path), task.request, cache=task.cache)
     return msgspec.msgpack.encode(_Answer(result) if isinstance(result, Digest) else _Answer(error=result.message))
 
 
@@ -59,18 +60,18 @@ def _report_death(_: bytes) -> bytes:
     return msgspec.msgpack.encode(_Answer(error=_DIED))
 
 
-def reduce_files(paths: list[str], settings: Settings, reading: Reading) -> list[Digest | FileError]:
+def reduce_files(paths: list[str], request: Request, reading: Reading) -> list[Digest | FileError]:
     cache, progress = reading.cache, reading.progress
     results: dict[str, Digest | FileError] = {}
     if len(paths) > 1:
-        results = {path: found for path in paths if (found := Entry(path, enabled=cache).digest(settings))}
+        results = {path: found for path in paths if (found := Entry(path, enabled=cache).digest(request))}
     # A pipe can be read by this process only.
     files = [
         path
         for path in paths
         if path not in results and (Path(path).is_file() or Path(path).is_dir()) and not path.startswith("/dev/")
     ]
-    tasks = [msgspec.msgpack.encode(_Task(os.fsencode(Path(path).absolute()), settings, cache)) for path in files]
+    tasks = [msgspec.msgpack.encode(_Task(os.fsencode(Path(path).absolute()), request, cache)) for path in files]
     answers: Iterator[bytes | None] = iter(())
     if reading.engine == "ray" and tasks:
         from traceql.running.ray_engine import run_on_ray
@@ -89,7 +90,7 @@ def reduce_files(paths: list[str], settings: Settings, reading: Reading) -> list
         if path not in results:
             alone = len(paths) == 1
             results[path] = reduce_file(
-                path, settings, cache=cache, keep_frames=alone, progress=progress if alone else None
+                path, request, cache=cache, keep_frames=alone, progress=progress if alone else None
             )
     if cache:
         trim()
@@ -116,8 +117,6 @@ def _available_memory() -> int:
 
 
 def _run_locally(tasks: list[bytes], count: int) -> Iterator[bytes | None]:
-    from traceql.system.subprocesses import Pool
-
     threads = {"POLARS_MAX_THREADS": str(max(1, available_cores() // count))}
     with Pool(run_task, count, on_death=_report_death, env=threads) as pool:
         yield from pool.map(tasks, ahead=8 * count)

@@ -2,38 +2,45 @@
 
 from typing import TYPE_CHECKING
 
-from traceql.running.cache import Entry, trim
-from traceql.running.paths import failure
-from traceql.model.errors import TraceError
+from traceql.model.columns import Detail
+from traceql.model.digest import Digest, Request
+from traceql.model.errors import TraceError, unexpected
+from traceql.model.summary import FileError
+from traceql.model.wording import valid_unicode
 from traceql.readers import read
 from traceql.readers.source import Progress
-from traceql.model.settings import Settings
-from traceql.model.summary import Digest, FileError
-from traceql.model.wording import shorten, valid_unicode
+from traceql.running.cache import Entry, trim
+from traceql.running.paths import failure
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
 
 
-def _analyse(
-    path: str, settings: Settings, entry: Entry, progress: Progress | None, *, launch_shapes: bool, keep_frames: bool
-) -> "Analysis":
-    recording = entry.recording(launch_shapes=launch_shapes)
+def _analyse(path: str, request: Request, entry: Entry, progress: Progress | None, *, keep_frames: bool) -> "Analysis":
+    recording = entry.recording(request.detail)
     if recording is None:
-        recording = read(path, launch_shapes=launch_shapes, progress=progress)
+        recording = read(path, detail=request.detail, progress=progress)
         if keep_frames:
-            entry.store_recording(recording, launch_shapes=launch_shapes)
-    from traceql.analysis.trace import Analysis
+            entry.store_recording(recording, request.detail)
+    from traceql.analysis.trace import Analysis  # loads Polars, which a large read has overlapped with its workers
 
-    return Analysis(recording, settings)
+    graphs = load_analysis(request.graph_trace, Request(request.settings, Detail.COST), cache=entry.is_enabled) if request.graph_trace else None
+    return narrowed(Analysis(recording, request.settings, graphs), request)
 
 
-def load_analysis(
-    path: str, settings: Settings, *, cache: bool = True, launch_shapes: bool = True, progress: Progress | None = None
-) -> "Analysis":
+def narrowed(analysis: "Analysis", request: Request) -> "Analysis":
+    """The part that the request asks for."""
+    from traceql.analysis import slicing  # loads Polars
+
+    if request.steps is not None:
+        analysis = slicing.by_steps(analysis, range(*request.steps))
+    return analysis if request.range is None else slicing.by_range(analysis, request.range)
+
+
+def load_analysis(path: str, request: Request, *, cache: bool = True, progress: Progress | None = None) -> "Analysis":
     entry = Entry(path, enabled=cache)
     try:
-        analysis = _analyse(path, settings, entry, progress, launch_shapes=launch_shapes, keep_frames=True)
+        analysis = _analyse(path, request, entry, progress, keep_frames=True)
     except TraceError as error:
         raise failure(FileError(valid_unicode(path), str(error))) from None
     if entry.is_cacheable:
@@ -41,22 +48,21 @@ def load_analysis(
     return analysis
 
 
-def digest_of(analysis: "Analysis") -> Digest:
-    from traceql.analysis.digest import digest
-    from traceql.detectors import trace_findings
+def digest_of(analysis: "Analysis", request: Request) -> Digest:
+    from traceql.detectors._running import judge  # these load Polars, which a cached digest does without
 
-    return digest(analysis, trace_findings(analysis))
+    return judge(analysis, request)
 
 
 def reduce_file(
-    path: str, settings: Settings, *, cache: bool, keep_frames: bool = False, progress: Progress | None = None
+    path: str, request: Request, *, cache: bool, keep_frames: bool = False, progress: Progress | None = None
 ) -> Digest | FileError:
     """What every engine runs for each file. Nothing that a file holds may stop the others."""
     entry = Entry(path, enabled=cache)
-    if cached := entry.digest(settings):
+    if cached := entry.digest(request):
         return cached
     try:
-        digest = digest_of(_analyse(path, settings, entry, progress, launch_shapes=False, keep_frames=keep_frames))
+        digest = digest_of(_analyse(path, request, entry, progress, keep_frames=keep_frames), request)
     except TraceError as error:
         return FileError(valid_unicode(path), str(error))
     except MemoryError:
@@ -65,9 +71,5 @@ def reduce_file(
         raise
     except BaseException as error:  # a panic in Polars is no Exception
         return FileError(valid_unicode(path), unexpected(error))
-    entry.store_digest(settings, digest)
+    entry.store_digest(request, digest)
     return digest
-
-
-def unexpected(error: BaseException) -> str:
-    return f"traceql failed unexpectedly ({shorten(f'{type(error).__name__}: {error}', 200)}); please report this."

@@ -2,6 +2,7 @@
 
 import os
 import site
+import socket
 import sys
 import tempfile
 from collections import deque
@@ -10,9 +11,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from traceql.system.directories import cache_directory
 from traceql.model.errors import UsageError
 from traceql.model.wording import shorten
+from traceql.system.directories import cache_directory
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is Ray's switch for any system
@@ -80,7 +81,7 @@ def _connected(address: str | None, local_workers: int) -> Iterator[Any]:
 
 def _start_local(ray: Any, workers: int, home: Path) -> None:
     # Ray reads the loopback switch when first imported, which the caller may have done already.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # noqa: SLF001  (Ray has no public switch)
     # Even with usage reporting off, Ray asks the cloud metadata addresses who hosts it unless this file is in HOME.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     unmoved = {"TRACEQL_CACHE_DIR": str(cache_directory()), "PYTHONUSERBASE": site.getuserbase()}
@@ -98,8 +99,6 @@ def _start_local(ray: Any, workers: int, home: Path) -> None:
 
 def _check_reachable(address: str) -> None:
     """Ray itself would retry a dead address for many minutes."""
-    import socket
-
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if port.isdigit():
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

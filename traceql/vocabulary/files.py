@@ -1,8 +1,21 @@
-"""What a file's name says about the process that wrote it."""
+"""What a file's name, or a process's environment, says about the process."""
 
 import re
 from pathlib import Path
 
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
+WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
+
+_COMPRESSED = r"(\.(gz|zstd?))?$"
+TRACE_SUFFIX = rf"(?i)\.(json|trace|sqlite3?|nsys-rep|qdrep|qdstrm){_COMPRESSED}"
+NAMED_LIKE_A_TRACE = (
+    rf"(?i)(\.(sqlite3?|nsys-rep|qdrep|trace)|(?<![a-z])(trace|profile|rank|worker)[\d_.=-]*(\.pt)?\.json){_COMPRESSED}"
+)
+_TIMESTAMP = (
+    r"\d{4}-?\d\d-?\d\d([T_ -]?\d\d[-_:]?\d\d([-_:]?\d\d)?(-\d+)?)?(?!\d)|\d{9,}(\.\d+)?"
+    r"|[A-Z][a-z]{2}_\d\d(_\d\d){3}(\.\d+)?"
+)
 _RANK = r"(?i)(?<![a-z])(?<!local_)(?:global_?)?rank[-_=]?(\d{1,7})(?!\d)"
 _TENSOR_PARALLEL_ONLY = r"-TP-(\d{1,7})(?!\d|.*-[DP]P-)"
 _ROLES = {
@@ -18,6 +31,16 @@ _FRAMEWORKS = {
     "slime/vime": r"^train_(overall|actor|log_probs)_rank_\d",
     "Ray": r"^worker_process_\d+",
 }
+
+
+def stem(name: str) -> str:
+    return re.sub(r"(\.(pt|trace|json|gz|zstd?|sqlite|nsys-rep|qdrep|log|jsonl))+$", "", name)
+
+
+def lasting_name(path: str) -> str:
+    """Without what differs from run to run: timestamps, the pid that torch writes before its own, and the suffixes."""
+    name = re.sub(r"_\d+(?=\.\d{13,})", "", stem(path.replace("\\", "/")))
+    return re.sub(rf"[._-]?(?<!\d)({_TIMESTAMP})", "", name).strip("._-") or "trace"
 
 
 def frameworks_in(path: Path) -> list[str]:

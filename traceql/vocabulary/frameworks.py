@@ -12,8 +12,10 @@ class Framework(NamedTuple):
 
     name: str
     signs: str = ""
+    weak_signs: str = ""  # these count only if no other engine is found
     pass_markers: tuple[str, ...] = ()  # in every trip round the loop; the first that a trace has is used
     work_marker: str = ""
+    filler: str = ""  # a dummy batch, which launches kernels and serves no request
     step_marker: str = ""  # encloses a training step, so a pause after it is part of the step
     sleep: str = ""
     wake: str = ""
@@ -36,13 +38,14 @@ GENERIC = Framework(
     "generic",
     sleep=_label(r"sleep|offload(_(model|train|rollout|weights|optimizer|states?|params?))?(_to_cpu)?"),
     wake=_label(r"wake([_ ]?up)?|onload(_\w+)?") + "|" + _frame("", "wake_up"),
-    weight_sync=_label(r"(sync|update)[_ ]weights|weights?[_ ]sync"),
-    data=r"^enumerate\(DataLoader\)|"
+    weight_sync=_label(r"(sync|update)[_ ](rollout_)?weights|(weights?|param)[_ ]sync"),
+    data=r"^enumerate\(DataLoader\)|DataLoaderIter\.__next__$|"
     + _label(r"data([_ -]?(load(er|ing)?|wait|preprocess))?|load_data|(get|load|next|fetch|wait_for)_batch")
     + "|"
     + _frame("utils/data/dataloader", "__next__|_next_data"),
 )
 
+_VLLM_FILLER = r"^execute_(0_)?(context_0\D.*generation_0\(|new_0_cached_0$)|(^|: )execute_dummy_batch$"
 _RESIDENT = "both then stay on the GPU, so it must have room for"
 
 # Orchestrators come before the engines that they drive: theirs is the flag that the user can change.
@@ -53,7 +56,7 @@ FRAMEWORKS = (
         fixes={
             "weight-sync": "Upgrade Unsloth: its engine shares weights with the trainer, so the sync is redundant.",
             "offload-dominated/sleep-wake": "Upgrade Unsloth, which skips the reload when the engine shares weights, "
-            "or set vllm_enable_sleep_mode=False.",
+            "or turn standby off: UNSLOTH_VLLM_STANDBY=0, unsloth_vllm_standby=False.",
         },
     ),
     Framework(
@@ -73,19 +76,21 @@ FRAMEWORKS = (
         weight_sync=_frame("(slime|vime)/", "update_weights"),
         fixes={
             "offload-dominated/sleep-wake": "Pass --no-offload-train (--colocate turns offload on by default), and "
-            f"--no-offload-rollout if there is room; trainer and engine {_RESIDENT} them.",
-            "empty-capture": "--use-pytorch-profiler records the trainer only; check --profile-target.",
+            f"--no-offload-rollout if there is room; trainer and engine {_RESIDENT} them. --offload, or a critic, overrides "
+            "--no-offload-train.",
+            "empty-capture": "--use-pytorch-profiler records the trainer only; of the values of --profile-target, only train_overall works.",
         },
     ),
     Framework(
         "verl",
-        signs=r"(^|/)verl/|^(update_actor|compute_log_prob)$",
+        signs=r"(^|/)verl/|^(update_actor|compute_log_prob|actor_update|(actor|ref)_compute_log_prob)$",
         sleep=r"offload_(fsdp|megatron)_(model_to_cpu|optimizer)$",
         wake=r"\bload_(fsdp|megatron)_(model_to_gpu|optimizer)$",
         weight_sync=_frame("verl/", "update_weights"),
         fixes={
             "offload-dominated": "Set actor_rollout_ref.actor.fsdp_config.param_offload=False and "
-            f"optimizer_offload=False, and rollout.free_cache_engine=False; actor and engine {_RESIDENT} them.",
+            "optimizer_offload=False (with Megatron, under actor_rollout_ref.actor.megatron), and "
+            f"actor_rollout_ref.rollout.free_cache_engine=False; actor and engine {_RESIDENT} them.",
             "empty-capture": "Open a GPU worker's report, not that of the controller, whose pid verl logs; check "
             "global_profiler.steps.",
         },
@@ -97,14 +102,16 @@ FRAMEWORKS = (
         work_marker=r"^\[Executor\] _forward_step",
         fixes=dict.fromkeys(
             ("idle-spin", "empty-capture/idle-window", "empty-capture/no-events"),
-            "Upgrade so that TLLM_PROFILE_START_STOP counts working iterations (older releases count "
-            "idle passes too), or move that window past the wait.",
+            "Move the TLLM_PROFILE_START_STOP window past the wait, since it can count idle passes, or call "
+            "/start_profile while requests are running.",
         )
         | {"empty-capture/profiler-error": "Do not set TLLM_TORCH_PROFILE_TRACE under nsys."},
     ),
     Framework(
         "SGLang",
-        signs=r"(^|/)sglang/|^step\[[A-Z_]+ |^scheduler\.(run_batch|recv_requests|get_next_batch_to_run)$",
+        signs=r"(^|/)sglang/|^scheduler\.(run_batch|recv_requests|get_next_batch_to_run)$",
+        weak_signs=r"^step\[[A-Z_]+ ",  # TensorRT-LLM writes these too
+        filler=r"^step\[IDLE[ \]]",
         pass_markers=(r"^scheduler\.recv_requests$", r"^scheduler\.get_next_batch_to_run$"),
         work_marker=r"^scheduler\.run_batch$|^step\[[A-Z_]+[ \]]",
         sleep=r"release_memory_occupation$|" + _frame("torch_memory_saver", "pause"),
@@ -113,20 +120,23 @@ FRAMEWORKS = (
         fixes={
             "offload-dominated/sleep-wake": f"Drop --enable-memory-saver; weights and KV cache {_RESIDENT} them.",
             "empty-capture/cpu-only": 'Put "GPU" in the activities of /start_profile ("CUDA_PROFILER" under nsys).',
-            "host-bound/launch-bound": "Keep CUDA graphs on: drop --disable-cuda-graph.",
+            "host-bound/launch-bound": "Keep CUDA graphs on: drop --disable-cuda-graph (newer: --disable-decode-cuda-graph, "
+            "--disable-prefill-cuda-graph).",
         }
         | dict.fromkeys(("idle-spin", "empty-capture/idle-window"), "Call /start_profile while requests are running."),
     ),
     Framework(
         "vLLM",
-        signs=r"(^|/)vllm/|^execute_(context|new)_\d|^gpu_model_runner: ",
-        work_marker=r"^execute_(\d+_)?(context|new)_\d|^gpu_model_runner: forward$",
+        signs=r"(^|/)vllm/|^execute_(\d+_)?(context|new)_\d|^gpu_model_runner: ",
+        filler=_VLLM_FILLER,
+        work_marker=r"^execute_(\d+_)?(context|new)_\d|^gpu_model_runner: forward$|" + _VLLM_FILLER,
         sleep=_frame("vllm/", "sleep"),
         weight_sync=_frame("vllm/", "reload_weights|update_weights"),
         fixes={
             "offload-dominated/sleep-wake": "Turn enable_sleep_mode off if the GPU has room, or sleep at level 2, "
             "which skips the copy to the host when new weights follow anyway.",
-            "offload-dominated/one-way": "Lower --cpu-offload-gb; the GPU must have room for those weights.",
+            "offload-dominated/one-way": "Offload fewer layers (--offload-group-size, --offload-num-in-group); the GPU "
+            "must have room for those weights.",
             "empty-capture/cpu-only": "Open a worker's trace (*rank0*), or set ignore_frontend in --profiler-config; "
             "under nsys add --trace-fork-before-exec=true and VLLM_WORKER_MULTIPROC_METHOD=spawn.",
             "host-bound/launch-bound": "Let vLLM use CUDA graphs: drop --enforce-eager.",
@@ -146,10 +156,10 @@ FRAMEWORKS = (
         "Megatron",
         signs=r"(^|/)megatron/|^megatron\.",
         step_marker=_frame("megatron/training/training", "train_step"),
-        data=_label("batch-generator") + "|" + _frame("(megatron/|pretrain_)", "get_batch"),
+        data="^batch-generator$|" + _frame("(megatron/|pretrain_)", "get_batch"),
         fixes={
-            "exposed-communication": "Try --overlap-grad-reduce and --tp-comm-overlap; with the distributed optimizer, "
-            "also --overlap-param-gather.",
+            "exposed-communication": "Try --overlap-grad-reduce; with the distributed optimizer, also "
+            "--overlap-param-gather; with tensor parallelism, --tp-comm-overlap, which needs --sequence-parallel.",
             "offload-dominated/cpu-optimizer": "Drop --optimizer-cpu-offload if the GPU has room.",
             "data-loader": "Raise --num-workers.",
             "missing-rank": "Megatron records only the ranks in --profile-ranks.",
@@ -167,7 +177,8 @@ FRAMEWORKS = (
         offload=_frame("diffusers/hooks/group_offloading", "onload_|offload_"),
         fixes={
             "offload-dominated": "Use enable_model_cpu_offload() instead of the sequential kind, or "
-            "enable_group_offload(use_stream=True), or keep the pipeline on the GPU."
+            'enable_group_offload(onload_device=torch.device("cuda"), offload_type="leaf_level", use_stream=True), '
+            "or keep the pipeline on the GPU."
         },
     ),
     Framework(
@@ -175,8 +186,9 @@ FRAMEWORKS = (
         signs=r"^FSDP::|^FullyShardedDataParallel\.",
         fixes={
             "offload-dominated": "Drop CPUOffloadPolicy (FSDP1: cpu_offload) if the GPU has room for the shards.",
-            "exposed-communication": "Prefetch earlier (set_modules_to_forward_prefetch), set "
-            "reshard_after_forward=False if there is room, or shard within a node.",
+            "exposed-communication": "Prefetch earlier (FSDP2: set_modules_to_forward_prefetch; FSDP1: forward_prefetch, "
+            "backward_prefetch), keep parameters gathered if there is room (FSDP2: reshard_after_forward=False; FSDP1: "
+            "sharding_strategy=SHARD_GRAD_OP), or shard within a node.",
         },
     ),
     Framework(

@@ -1,10 +1,19 @@
-"""Host-side names that belong to no one framework: API calls, operators and step markers."""
+"""Host-side names that belong to no one framework: API calls, operators, step markers and calls to the system."""
 
-LAUNCH = r"Launch\w*Kernel|KernelLaunch|GraphLaunch|^cu(da)?Launch(Grid(Async)?)?(_ptsz)?$"
-SUBMISSION = r"(?i)launch|memcpy|memset|enqueue|prefetch"
+GRAPH_LAUNCH = r"GraphLaunch"
+LAUNCH = rf"Launch\w*Kernel|KernelLaunch|{GRAPH_LAUNCH}|^cu(da)?Launch(Grid(Async)?)?(_ptsz)?$|^runFunction|^Node@launch"
+SUBMISSION = r"(?i)launch|memcpy|memset|enqueue|prefetch|^runFunction|^zeCommandList"
 BEGIN_GRAPH_CAPTURE = r"StreamBeginCapture"
 END_GRAPH_CAPTURE = r"StreamEndCapture"
-BLOCKING_CALL = r"Synchronize|Memcpy(2D|3D|DtoH|HtoD|WithStream)?(_v2)?(_ptds)?$|^(cuda|hip)Free$"
+FREE_CALL = r"^(cuda|hip)Free$|^cuMemFree(_v2)?$"
+DEVICE_SYNC = rf"(Device|Ctx|Thread)Synchronize|SynchronizeDevice|^synchronize$|{FREE_CALL}"
+EVENT_SYNC = r"EventSynchronize|SynchronizeEvent"
+SYNC_CALL = r"(?i)synchronize|^ur(EventWait|QueueFinish)"
+BLOCKING_COPY = r"Memcpy(2D|3D|DtoH|HtoD|WithStream)?(_v2)?(_ptds)?$"
+BLOCKING_CALL = f"{SYNC_CALL.removeprefix('(?i)')}|Synchronize|{BLOCKING_COPY}"
+WAITING_RANGE = r"(?i)block_?(host_?)?until_?(ready|done)|^wait_?for_?(gpu|device)$"  # JAX waits with no API call
+EVENT_RECORD = r"EventRecord"
+EVENT_WAIT = r"StreamWaitEvent"
 COPY_CALL = r"Memcpy"
 MAP_CALL = r"^(cu|hip)MemMap$"
 UNMAP_CALL = r"^(cu|hip)MemUnmap$"
@@ -12,12 +21,30 @@ PIN_OR_MAP_CALL = (
     r"^(cu|hip)Mem(Map|Unmap|Create|Release|SetAccess|AddressReserve|AddressFree)$"
     r"|HostAlloc|AllocHost|MallocHost|HostMalloc|FreeHost|HostFree|Host(R|Unr)egister"
 )
+ALLOCATOR_CALL = rf"^(cuda|hip)(Malloc|Free)|^cuMem(Alloc|Free)|{PIN_OR_MAP_CALL}"
+SET_UP_CALL = (
+    r"^(cu|hip)Init$|Ctx(Create|Retain)|(Module|Library)(Load|Get)|LinkC|(Stream|Event)Create|GetStreamPriorityRange"
+    r"|GetDevice(Properties|Count)|Func(Get|Set)Attribute|GraphInstantiate|^(cublas|cudnn|miopen)\w*(Create|Find)"
+)
 
 PROFILER_STEP = r"^ProfilerStep#\d+"
 PLAIN_STEP = r"(?i)^((train(ing)?|global)[ _-]?)?(step|iter|iteration)[\s_:#=-]*\d*$"
-OPTIMIZER_STEP = r"^Optimizer\.step#|^DeepSpeedEngine\.step$"
-OPTIMIZER_WORK = r"^Optimizer\.|^DeepSpeedEngine\.step$"
+_DEEPSPEED_STEP = r"^DeepSpeed(Engine|ZeroOptimizer(_Stage3)?)\.step$"
+OPTIMIZER_STEP = rf"^Optimizer\.step#|^torch\.optim\.\w+(\.\w+)?\.step$|{_DEEPSPEED_STEP}"
+OPTIMIZER_WORK = rf"^Optimizer\.|^torch\.optim\.|{_DEEPSPEED_STEP}"
 CPU_OPTIMIZER = r"(?i)cpu_?(adam|adagrad|lion)\w*\.step|cpu_(adam|adagrad|lion)\.py\(\d+\): step$"
+LOOP_ENDED = "traceql_loop_ended"  # Capture's mark in a last pass that was no iteration
+FORWARD = r"(?i)^(## )?(\w+[.:] ?)?(forward|fwd)( ##)?$"
+BACKWARD = r"(?i)^(## )?(\w+[.:] ?)?(backward|bwd)( ##)?$"
+BACKWARD_OP = r"^autograd::engine::evaluate_function|Backward\d*$"
+BACKWARD_WRAPPER = r"^autograd::engine::evaluate_function"
+MATRIX_OP = r"^aten::(addmm|mm|bmm|linear|matmul|conv\w*)$"
+ALLOCATING_OP = r"^aten::(new_)?(empty|resize)\w*$"
+HOST_COLLECTIVE = r"^gloo:"
+MODULE = r"^nn\.Module: (.+?)(?:_\d+)?$"
+PYTHON_FUNCTION = r"^(.+)\((\d+)\): (.*)$"
+TORCH_FUNCTION = r"(^|[/\\])torch[/\\].*\(\d+\): "
+MULTIPROCESS_LOADER = r"_MultiProcessingDataLoaderIter|dataloader\.py\(\d+\): _try_get_data"
 
 # These repeat within one forward pass, so they are never taken for the loop.
 LAYER = r"(?i)(layers?|blocks?|\bh)[._ \[/]?\d|^nn\.Module: \w*(Layer|Block)_\d"
@@ -38,3 +65,17 @@ BOOKKEEPING_OP = (
 
 # A plain sleep is a pause, whoever calls it.
 PAUSE = r"(^|\W)(time|asyncio|gevent|eventlet|trio|anyio|tenacity)[./]|^<built-in|cuda[./].*sleep"
+
+COMPILATION = (
+    r"\(dynamo_timed\)|^(entire_frame_compile|backend_compile|inductor_compile|dynamo)$|^_compile\.|compile_fx|XlaCompile"
+    r"|_dynamo/convert_frame\.py\(\d+\): _compile$|triton/compiler/compiler\.py\(\d+\): compile$"
+)
+AUTOTUNING = r"(?i)autotun\w*(\.py\(\d+\): (_?bench|benchmark)\w*$|\.bench)|cudnn\w*find|miopenFind"
+GARBAGE_COLLECTION = r"(?i)^(python gc|gc|garbage.collect\w*|gc\.collect)$|^<built-in function collect>$"
+IO_FUNCTION = (
+    r"^<built-in method (read\w*|write|flush|recv\w*|send\w*|connect) of (_io\.|_ssl\.|socket)"
+    r"|^<built-in function (open|read|write|fsync|stat|listdir)>|serialization\.py\(\d+\): (save|load)$"
+)
+IO_CALL = r"^(p?(read|write)v?(64)?|f(read|write|gets|open|close|flush|sync|datasync)\w*|open(at)?(64)?|recv\w*|send\w*|connect)$"
+CHILD_PROCESS_CALL = r"^(system|popen|wait(pid|4)?|dlopen)$"  # a compiler at work, or a library being loaded
+LONG_OS_CALL_NS = 100_000  # shorter ones are not read

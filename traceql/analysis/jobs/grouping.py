@@ -6,8 +6,9 @@ from functools import cached_property
 
 import msgspec
 
-from traceql.model.settings import Thresholds
-from traceql.model.summary import CollectiveRun, Digest, ProcessDetail, ProcessSummary
+from traceql.model.digest import CollectiveRun, Digest, ProcessDetail
+from traceql.model.summary import ProcessSummary
+from traceql.model.thresholds import Limits
 
 _CLOCK_SLACK_NS = 2 * 10**9  # hosts' clocks differ, and a capture can be shorter than that difference
 
@@ -37,7 +38,7 @@ class Waits:
 @dataclass
 class Job:
     digests: list[Digest]
-    limits: Thresholds
+    limits: Limits
 
     @cached_property
     def members(self) -> list[Member]:
@@ -45,7 +46,7 @@ class Job:
             Member(digest.summary.path, process, detail)
             for digest in self.digests
             for process, detail in zip(digest.summary.processes, digest.details, strict=False)
-            if process.counts["kernels"]
+            if process.counts["kernels"] or detail.collective_span_ns
         ]
 
     @cached_property
@@ -82,9 +83,9 @@ def _tally(waits: Waits, durations: dict[Member, list[int]], *, group_is_known: 
             waits.cost_ns[late] += mean_wait if group_is_known else runner_up - shortest
 
 
-def group_jobs(digests: list[Digest], limits: Thresholds) -> list[Job]:
+def group_jobs(digests: list[Digest], limits: Limits) -> list[Job]:
     """Traces form a job when their ranks differ, their world sizes and roles agree, and their times overlap."""
-    ranked = [digest for digest in digests if digest.summary.rank is not None and digest.summary.format != "log"]
+    ranked = [digest for digest in digests if digest.summary.rank is not None and digest.summary.has_timeline]
     forming: list[_Forming] = []
     for digest in sorted(ranked, key=lambda digest: digest.period_ns or (0, 0)):
         job = next((job for job in reversed(forming) if job.admits(digest, 0)), None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from traceql.model.summary import PARTS, Finding, Report, StepSummary, TraceSummary, by_importance
+from traceql.model.summary import PARTS, Finding, Report, TraceSummary, by_importance
 from traceql.model.wording import listing, number_runs, shorten
 
 _OUTLIER_RATIO = 1.1
@@ -27,17 +27,21 @@ class Spread(NamedTuple):
     median_ns: int
     slowest_ns: int
     outliers: list[tuple[str, int]]
-    steps: StepSummary  # all of them together
+    parts: dict[str, int]  # of all their steady steps together
 
 
 def name_of(trace: TraceSummary) -> str:
     return shorten(Path(trace.path).name or trace.path, 60)
 
 
-def label_of(traces: list[TraceSummary], among: list[TraceSummary]) -> str:
-    """`ranks 8-15` where ranks tell the traces apart, else their files' names."""
+def has_one_world(traces: list[TraceSummary]) -> bool:
+    return len({trace.world_size for trace in traces} - {None}) < 2
+
+
+def label_of(traces: list[TraceSummary], *, by_rank: bool) -> str:
+    """`ranks 8-15` where ranks tell the traces apart, which `has_one_world` says of all, else their files' names."""
     ranks = [trace.rank for trace in traces if trace.rank is not None]
-    if len(ranks) < len(traces) or len({trace.world_size for trace in among} - {None}) > 1:
+    if len(ranks) < len(traces) or not by_rank:
         return listing(map(name_of, traces), 3)
     by_role = defaultdict(list)
     for trace, rank in zip(traces, ranks, strict=True):
@@ -54,12 +58,13 @@ def shared_findings(traces: list[TraceSummary], job_findings: Iterable[Finding] 
     for trace in traces:
         for finding in trace.findings:
             alike[finding.rule, finding.severity, finding.cause].append((trace, finding))
+    by_rank = has_one_world(traces)
     shared = [Shared(finding, None) for finding in job_findings]
     for group in alike.values():
         trace, worst = max(group, key=lambda pair: pair[1].at_stake_ns)
         if len(traces) > 1:
             owners = list({id(trace): trace for trace, _ in group}.values())
-            shared.append(Shared(worst, label_of(owners, traces), label_of([trace], traces) if owners[1:] else None))
+            shared.append(Shared(worst, label_of(owners, by_rank=by_rank), label_of([trace], by_rank=by_rank) if owners[1:] else None))
         elif len(trace.processes) > 1 and worst.pid is not None:
             pids = f"process{'es' if group[1:] else ''} {listing(str(finding.pid) for _, finding in group)}"
             shared.append(Shared(worst, pids, f"process {worst.pid}" if group[1:] else None))
@@ -84,26 +89,25 @@ def spreads(traces: list[TraceSummary]) -> list[Spread]:
     for trace in traces:
         if trace.steps.median_ns:
             by_role[trace.role].append((trace.steps.median_ns, trace))
-    result = []
+    result, by_rank = [], has_one_world(traces)
     for role, timed in by_role.items():
         times = [time for time, _ in timed]
         middle = round(median(times))
         far = sorted(((max(t / middle, middle / t), t, trace) for t, trace in timed), key=lambda row: -row[0])
-        outliers = [(label_of([trace], traces), time) for ratio, time, trace in far if ratio >= _OUTLIER_RATIO]
-        parts = {part: sum(trace.steps.breakdown_ns[part] for _, trace in timed) for part in PARTS}
-        together = StepSummary(count=sum(trace.steps.working for _, trace in timed), breakdown_ns=parts)
+        outliers = [(label_of([trace], by_rank=by_rank), time) for ratio, time, trace in far if ratio >= _OUTLIER_RATIO]
+        together = {part: sum(trace.steps.steady_breakdown_ns[part] for _, trace in timed) for part in PARTS}
         result.append(Spread(role, len(timed), min(times), middle, max(times), outliers, together))
     return result
 
 
-def noteworthy(report: Report, most: int = 3) -> list[int]:
-    """Indices of the traces to show in full: a straggler, one for each kind of finding, and the slowest."""
+def noteworthy(report: Report, most: int = 4) -> list[int]:
+    """Indices of the traces to show in full: a straggler and a typical rank, one for each finding, and the slowest."""
     traces = report.traces
-    if len(traces) <= most:
-        return list(range(len(traces)))
     named = {finding.evidence.get("path") for finding in report.findings}
-    worst = [shared.finding for shared in shared_findings(traces)]
     chosen = [index for index, trace in enumerate(traces) if trace.path in named]
+    by_time = sorted((index for index in range(len(traces)) if index not in chosen), key=lambda at: traces[at].steps.median_ns or 0)
+    chosen += by_time[len(by_time) // 2 :][:1] if chosen else []
+    worst = [shared.finding for shared in shared_findings(traces)]
     chosen += [next(i for i, trace in enumerate(traces) if finding in trace.findings) for finding in worst[:most]]
-    chosen.append(max(range(len(traces)), key=lambda index: traces[index].steps.median_ns or 0))
+    chosen += range(len(traces)) if len(traces) <= most else by_time[-1:]
     return list(dict.fromkeys(chosen))[:most]

@@ -5,11 +5,11 @@ from dataclasses import replace
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND, Activity
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.lexicon import any_of
+from traceql.analysis.kernel_names import label
 from traceql.analysis.steps.markers import Markers, opened_by, with_family
-from traceql.model.names import readable_name
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND, Activity
+from traceql.model.names import any_of
 from traceql.vocabulary import host
 
 _LEAST_RANGES = 3
@@ -84,9 +84,9 @@ def _from_kernels(activity: Activity) -> Markers | None:
         if not isinstance(size, int) or ((sizes == size).sum() + 1) * size < _MOST * work.height:
             continue
         if (passes := _sequences(activity, work, anchors, size)) is not None:
-            label = f"kernel {readable_name(name)}"
-            rows = passes.with_columns(name=pl.lit(label, pl.Categorical))
-            return Markers(rows, label, None, rows, from_kernels=True)
+            anchor = f"kernel {label(name)}"
+            rows = passes.with_columns(name=pl.lit(anchor, pl.Categorical))
+            return Markers(rows, anchor, None, rows, from_kernels=True)
     return None
 
 

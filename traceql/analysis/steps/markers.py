@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.tree.activity import Activity
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.lexicon import any_of
-from traceql.model.names import per_name
+from traceql.analysis.tree.activity import Activity
 from traceql.model.frames import HOST_FRAMES
+from traceql.model.names import any_of, per_name
 from traceql.vocabulary import host
 
 
@@ -24,17 +23,22 @@ class Markers:
     work_only: bool = False
     inferred: bool = False
     from_kernels: bool = False
+    are_kept: bool = False  # by a slice, from the whole trace
+    gpu_was_watched: bool = False
 
 
 def find_markers(activity: Activity, step: str | None) -> Markers | None:
     if step:
-        return _opening(activity, activity.annotations(step), one_family=True)
+        return _opening(activity, activity.annotations(step), one_family=True) or _opening(
+            activity, activity.annotations(step, calls=True), one_family=True, encloses=False
+        )
     return next(filter(None, _known(activity)), None)
 
 
 def _known(activity: Activity) -> Iterator[Markers | None]:
     lexicon = activity.lexicon
-    yield _opening(activity, activity.annotations(host.PROFILER_STEP))
+    if found := _opening(activity, activity.annotations(host.PROFILER_STEP)):
+        yield _numbered(activity, found)
     pairs = [(any_of(lexicon.own.pass_marker), any_of(lexicon.own.work_marker))]
     pairs += [(marker, known.work_marker) for known in lexicon.frameworks for marker in known.pass_markers]
     for pass_marker, work_marker in pairs:
@@ -42,9 +46,35 @@ def _known(activity: Activity) -> Iterator[Markers | None]:
             yield replace(found, work=activity.annotations(work_marker) if work_marker else None)
     if found := _opening(activity, activity.annotations(lexicon.pattern("work_marker"))):
         yield replace(found, work_only=True)
-    yield _opening(activity, activity.annotations(lexicon.pattern("step_marker")))
-    yield _opening(activity, activity.annotations(host.PLAIN_STEP), one_family=True)
+    if found := _opening(activity, activity.annotations(lexicon.pattern("step_marker"))):
+        yield _with_fetches(activity, found)
+    if found := _opening(activity, activity.annotations(host.PLAIN_STEP), one_family=True):
+        yield _with_fetches(activity, found)
     yield _closing(activity, activity.annotations(host.OPTIMIZER_STEP))
+
+
+def _numbered(activity: Activity, markers: Markers) -> Markers:
+    """Where the profiler's numbers do not run on, one capture ends and another begins."""
+    number = pl.col("name").cast(pl.String).str.extract(r"#(\d+)").cast(pl.Int64, strict=False)
+    runs_on = (number.shift(-1) - number).is_in([0, 1]).fill_null(True)
+    passes = markers.passes.with_columns(end_ns=pl.when(runs_on).then(END).otherwise(markers.ranges["end_ns"]))
+    ended = activity.ranges.matching(f"^{host.LOOP_ENDED}$")["start_ns"]
+    if passes.height > 1 and len(ended):
+        passes = passes.filter(intervals.count_in(ended, passes) == 0)
+    return replace(markers, passes=passes) if passes.height else markers
+
+
+def _with_fetches(activity: Activity, markers: Markers) -> Markers:
+    """Where a loop fetches each batch before it opens the step's range, the step begins with that fetch."""
+    fetches = activity.annotations(activity.lexicon.pattern("data")).filter(pl.col("tid") == markers.tid)
+    between = markers.ranges.select(start_ns=END.shift(1, fill_value=-(2**62)), end_ns=START)
+    fetches = intervals.outermost(fetches)
+    last = fetches.group_by(index=intervals.containing(between, fetches["start_ns"])).agg(fetch_ns=START.max())
+    if last["index"].count() < max(markers.passes.height - 1, 1):
+        return markers
+    passes = markers.passes.with_row_index().join(last, on="index", how="left", maintain_order="left")
+    start = pl.coalesce("fetch_ns", START)
+    return replace(markers, passes=passes.select("name", start_ns=start, end_ns=start.shift(-1).fill_null(END.last())))
 
 
 def with_family(rows: pl.DataFrame) -> pl.DataFrame:
@@ -56,6 +86,8 @@ def with_family(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _on_one_thread(rows: pl.DataFrame, *, one_family: bool) -> pl.DataFrame:
     """The outermost rows of the thread, and if asked the family, that has the most."""
+    if rows.is_empty():
+        return rows
     rows = rows.drop_nulls("start_ns")
     # A marker that was never closed still opens a pass, unless nothing follows to end that pass.
     rows = rows.filter(END.is_not_null() | (START.max() > START)).with_columns(END.fill_null(START + 1))

@@ -1,81 +1,84 @@
-"""One process's steps, computed once and shared by every rule and table."""
+"""One process's steps, whichever provider they come from: intervals on a timeline, or a log's timers."""
 
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from statistics import median
 
 import polars as pl
 
-from traceql.analysis import intervals
-from traceql.analysis.steps import phases
-from traceql.analysis.steps import tiling as steps
-from traceql.analysis.steps import timed as timers
-from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, Activity
-from traceql.analysis.steps.breakdown import break_down
-from traceql.analysis.steps.inference import infer_markers
-from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.steps.markers import Markers, find_markers
-from traceql.analysis.steps.tiling import DURATION, IDLE
-from traceql.model.recording import Metadata
+from traceql.analysis.lexicon import Lexicon
+from traceql.analysis.limits import OUTLIER_RATIO
+from traceql.analysis.steps.columns import DURATION, IDLE, STEADY, STEP_COLUMNS
+from traceql.analysis.steps.rhythm import read_rhythm
+from traceql.model.columns import integer
+from traceql.model.recording import conformed
 from traceql.model.settings import Settings
 
+PHASE = pl.col("phase")
+_COLUMNS = STEP_COLUMNS | {"regime": integer("Counts lasting changes of step time"), "cycle": integer("Its length")}
+_SPOILED = ("lost", "unrecorded", "partial")
 
-class Process:
-    def __init__(self, pid: int | None, activity: Activity, meta: Metadata, settings: Settings) -> None:
+
+class Process(ABC):
+    unknown: Sequence[str] = ()  # the parts of a step that it cannot tell
+
+    def __init__(
+        self, pid: int | None, rank: int | None, frames: Mapping[str, pl.DataFrame], lexicon: Lexicon, settings: Settings
+    ) -> None:
         self.pid = pid
-        self.activity = activity
-        self.is_log = meta.format == "log"
+        self.rank = rank
+        self.frames = frames
+        self.lexicon = lexicon
+        self.settings = settings
         self.limits = settings.thresholds
-        self._step_pattern = settings.step
-        self._meta = meta
 
-    @cached_property
-    def markers(self) -> Markers | None:
-        if self.is_log:
-            return None
-        found = find_markers(self.activity, self._step_pattern)
-        return found if found or self._step_pattern else infer_markers(self.activity)
+    @abstractmethod
+    def _measure(self) -> pl.DataFrame:
+        """The windows, with the columns of `steps` that this provider knows."""
 
-    @cached_property
-    def threads(self) -> list[int] | None:
-        return phases.foreground_threads(self.activity, self.markers.tid if self.markers else None)
+    @property
+    @abstractmethod
+    def has_steps(self) -> bool: ...
 
-    @cached_property
-    def phases(self) -> pl.DataFrame:
-        """Rows with `phase`, `name` and `duration_ns`; from a trace also `start_ns` and `end_ns`."""
-        if self.is_log:
-            return timers.timed_phases(self.activity.frames["timers"], self.activity.lexicon)
-        return phases.find_phases(self.activity, self.threads).with_columns(duration_ns=LENGTH)
+    @property
+    @abstractmethod
+    def activities(self) -> pl.DataFrame:
+        """What the host did that has a meaning, such as `sleep` or `data`: rows of `role`, `name` and `duration_ns`."""
 
-    @cached_property
-    def _tiles(self) -> pl.DataFrame:
-        if self.markers:
-            passes = steps.host_passes(self.activity, self.markers, self.phases, self.limits)
-            return steps.tile(self.activity, passes, self._meta.first_step_start_ns)
-        span = intervals.hull(self.activity.gpu)
-        whole = pl.DataFrame([span] if span else [], intervals.EMPTY.schema, orient="row")
-        return whole.with_columns(idle=False, lost=False, step=0)
+    @abstractmethod
+    def role_ns(self, role: str, windows: pl.DataFrame) -> int:
+        """How long activities of one role held up the windows."""
 
-    @cached_property
-    def remapping(self) -> pl.DataFrame:
-        return phases.remapping_calls(self.activity, self._tiles, self.threads)
+    @property
+    @abstractmethod
+    def loop_phases(self) -> pl.DataFrame:
+        """The phases that tile the working steps: rows of `step`, `name` and `duration_ns`."""
+
+    @property
+    def marker(self) -> str | None:
+        return None
+
+    @property
+    def is_inferred(self) -> bool:
+        return False
 
     @cached_property
     def windows(self) -> pl.DataFrame:
-        """The steps or, with no markers, one window from the first GPU record to the last."""
-        if self.is_log:
-            rows = timers.log_steps(self.activity.frames["timers"], self.phases)
-        else:
-            rows = self._tiles.with_columns(duration_ns=LENGTH)
-            rows = rows.hstack(break_down(self.activity, self._tiles, self.phases, self.remapping))
-        rows = steps.mark_unusual(rows, self.limits.outlier_ratio).with_columns(pid=pl.lit(self.pid))
-        return steps.conformed(rows.with_columns(lost=False) if self._meta.sliced else rows)
-
-    @property
-    def has_steps(self) -> bool:
-        return self.windows.height > 0 if self.is_log else self.markers is not None
+        """The steps or, where there are none, one window over the GPU's work."""
+        rows = conformed(self._measure().with_columns(pid=pl.lit(self.pid, pl.Int64)), _COLUMNS)
+        rows = rows.with_columns(pl.col(_SPOILED).fill_null(False))
+        rows = rows.with_columns(steady=~IDLE & ~pl.any_horizontal(_SPOILED) & (DURATION > 0))
+        return _with_rhythm(rows, OUTLIER_RATIO(self.limits))
 
     @property
     def steps(self) -> pl.DataFrame:
         return self.windows if self.has_steps else self.windows.clear()
+
+    @property
+    def public_steps(self) -> pl.DataFrame:
+        return self.steps
 
     @cached_property
     def working(self) -> pl.DataFrame:
@@ -83,29 +86,70 @@ class Process:
 
     @cached_property
     def judged(self) -> pl.DataFrame:
-        """The working windows that rules may judge: lost kernel records would look like an idle GPU."""
-        return self.working.filter(~pl.col("lost"), DURATION > 0)
+        """What timing rules judge: the steady steps, or the whole window where there are no steps."""
+        return self.windows.filter(STEADY)
+
+    @property
+    def steady(self) -> pl.DataFrame:
+        return self.judged if self.has_steps else self.judged.clear()
 
     @cached_property
-    def steady(self) -> pl.DataFrame:
-        return self.steps.filter(~IDLE, ~pl.col("warmup"), ~pl.col("lost"), DURATION > 0)
+    def alike(self) -> dict[str | None, pl.DataFrame]:
+        """The judged windows by serving phase, the most frequent first."""
+        if self.judged["phase"].n_unique() < 2:
+            return {self.judged["phase"][0]: self.judged} if self.judged.height else {}
+        groups = self.judged.partition_by("phase")
+        return {rows["phase"][0]: rows for rows in sorted(groups, key=lambda rows: (-rows.height, rows["phase"][0] or ""))}
 
-    def share(self, column: str) -> float:
-        """Of the judged time."""
-        return int(self.judged[column].sum()) / (int(self.judged["duration_ns"].sum()) or 1)
+    @cached_property
+    def typical(self) -> pl.DataFrame:
+        """The judged windows of the most frequent phase, in its last regime."""
+        return last_regime(next(iter(self.alike.values()), self.judged))
 
-    def step_of(self, launch_ns: pl.Series) -> pl.Series:
-        """The step in which each launch was made, or null."""
-        passes = self.steps.select(start_ns="host_start_ns", end_ns=pl.col("host_start_ns") + pl.col("host_ns"))
-        return intervals.containing(passes, launch_ns).cast(pl.Int64).alias("step")
 
-    def step_at(self, times: pl.Series) -> pl.Series:
-        """The step in which each time falls, or null."""
-        return intervals.containing(self.steps, times).cast(pl.Int64).alias("step")
+def last_regime(steps: pl.DataFrame) -> pl.DataFrame:
+    return steps.filter(pl.col("regime") == pl.col("regime").max())
 
-    def exposed_ns(self, rows: pl.DataFrame, windows: pl.DataFrame) -> int:
-        """How long `rows` went on within the windows while no kernel did."""
-        if rows.is_empty():
-            return 0
-        kernels = intervals.union(self.activity.gpu.filter(IS_COMPUTE | IS_COMMUNICATION).select(START, END))
-        return int(intervals.covered(intervals.subtract(intervals.union(rows), kernels), windows).sum())
+
+def median_ns(steps: pl.DataFrame) -> int | None:
+    return round(steps.select(DURATION.median()).item()) if steps.height else None
+
+
+def cycle_of(steps: pl.DataFrame) -> int | None:
+    cycle: int | None = steps["cycle"][0] if steps.height else None
+    return cycle if cycle and cycle <= steps.height else None
+
+
+def per_cycle(times: Sequence[float], cycle: int) -> list[float]:
+    """The mean step of each whole cycle, counted back from the last step."""
+    return [sum(times[start : start + cycle]) / cycle for start in range(len(times) % cycle, len(times), cycle)]
+
+
+def usual_ns(times: Sequence[float], cycle: int | None) -> float:
+    """The median step or, where a cost returns every few steps, the median cycle's time a step."""
+    return median(per_cycle(times, cycle) if cycle and cycle <= len(times) else times)
+
+
+def _with_rhythm(windows: pl.DataFrame, ratio: float) -> pl.DataFrame:
+    """Serving steps are held against those of their own phase, and to be outliers, of about their own size."""
+    warmup, outlier = ([False] * windows.height for _ in range(2))
+    regime: list[int] = [0] * windows.height
+    cycle: list[int | None] = [None] * windows.height
+    eligible = windows.with_row_index().filter(STEADY).select("index", DURATION, PHASE, size=pl.col("tokens").log(2).floor())
+    for group in eligible.partition_by("phase") if eligible.height > 2 else ():
+        rows, rhythm = group["index"].to_list(), read_rhythm(group["duration_ns"].to_list(), ratio)
+        for position, row in enumerate(rows):
+            regime[row], cycle[row] = bisect_right(rhythm.changes, position), rhythm.cycle
+        if group["size"].n_unique() > 1:
+            sized = [(same["index"].to_list(), read_rhythm(same["duration_ns"].to_list(), ratio)) for same in group.partition_by("size")]
+        else:
+            sized = [(rows, rhythm)]
+        for own, found in sized:
+            opens_capture = own[0] == eligible["index"][0]
+            for row in own[: found.warmup]:
+                (warmup if opens_capture else outlier)[row] = True
+            for position in found.outliers:
+                outlier[own[position]] = True
+    flags = {"warmup": pl.Series(warmup, dtype=pl.Boolean), "outlier": pl.Series(outlier, dtype=pl.Boolean)}
+    numbers = {"regime": pl.Series(regime, dtype=pl.Int64), "cycle": pl.Series(cycle, dtype=pl.Int64)}
+    return windows.with_columns(**flags, **numbers).with_columns(STEADY & ~pl.col("warmup"))

@@ -3,45 +3,62 @@
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import polars as pl
 
 from traceql.analysis import intervals
 from traceql.analysis.intervals import END, START
 from traceql.analysis.lexicon import Lexicon
+from traceql.analysis.limits import CLOCK_OFFSET_US
+from traceql.analysis.tree.corrections import clock_offsets, impossible_rows
+from traceql.analysis.tree.launches import launch_rows
+from traceql.model.frames import GPU_FRAMES, HOST_FRAMES
 from traceql.model.names import Named
-from traceql.model.frames import EVENT_FRAMES, GPU_FRAMES
+from traceql.model.thresholds import Limits
 from traceql.vocabulary import host
 
 WORK = pl.Enum(["kernel", "collective", "graph", "memset", "device_copy", "peer_copy", "transfer", "host_copy"])
 KIND = pl.col("kind")
+IS_KERNEL = KIND.is_in(["kernel", "collective"])
 IS_LAUNCHED_WORK = KIND.is_in(["kernel", "collective", "graph"])
 IS_COMPUTE = KIND.is_in(["kernel", "graph", "memset", "device_copy"])
 IS_COMMUNICATION = KIND.is_in(["collective", "peer_copy"])
-_BATCH_ROWS = 500_000  # bounds the memory of a look-up
+IS_COPY = KIND.is_in(["device_copy", "peer_copy", "transfer", "host_copy"])
 _COPY_KINDS = {"d2d": "device_copy", "p2p": "peer_copy", "h2d": "transfer", "d2h": "transfer", "h2h": "host_copy"}
 
 
+class Timed(NamedTuple):
+    gpu: pl.DataFrame
+    impossible: pl.DataFrame  # as recorded
+    clock_offsets: dict[int | None, int]
+
+
 class Activity:
-    def __init__(self, frames: Mapping[str, pl.DataFrame], lexicon: Lexicon) -> None:
+    """`frames` have the recorded times; `gpu` and `records` have those that timing uses."""
+
+    def __init__(self, frames: Mapping[str, pl.DataFrame], lexicon: Lexicon, limits: Limits) -> None:
         self.frames = frames
         self.lexicon = lexicon
+        self.limits = limits
         self.api_calls = Named(frames["api_calls"])
         self.ranges = Named(frames["ranges"])
         self.ops = Named(frames["ops"])
+        offsets = accumulate((frames[name].height for name in GPU_FRAMES), initial=0)
+        self._offsets = dict(zip(GPU_FRAMES, offsets, strict=False))
 
-    def annotations(self, pattern: str, *, unless: str | None = None) -> pl.DataFrame:
-        """Ranges, operators and Python calls by name."""
-        found = (named.matching(pattern, unless=unless) for named in (self.ranges, self.ops))
-        return pl.concat([rows.select("name", START, END, "tid") for rows in found], how="vertical_relaxed")
+    def annotations(self, pattern: str, *, unless: str | None = None, calls: bool = False) -> pl.DataFrame:
+        """Ranges, operators and Python calls by name; with `calls`, API calls too."""
+        sources = (self.ranges, self.ops, *([self.api_calls] if calls else []))
+        found = [named.matching(pattern, unless=unless, columns=["name", "start_ns", "end_ns", "tid"]) for named in sources]
+        return pl.concat([rows for rows in found if rows.height] or found[:1], how="vertical_relaxed")
 
     @cached_property
     def span(self) -> tuple[int, int] | None:
-        return intervals.hull(*(self.frames[name] for name in EVENT_FRAMES))
+        return intervals.hull(self.gpu, *(self.frames[name] for name in HOST_FRAMES))
 
     @cached_property
-    def gpu(self) -> pl.DataFrame:
-        """Every GPU record, in the order of `GPU_FRAMES`, with its `kind` and `launch_ns`."""
+    def timed(self) -> Timed:
         kinds = {
             "kernels": pl.when(pl.col("collective").is_null()).then(_kind("kernel")).otherwise(_kind("collective")),
             "copies": pl.col("direction").cast(pl.String).replace_strict(_COPY_KINDS, default="device_copy").cast(WORK),
@@ -49,48 +66,43 @@ class Activity:
             "graphs": _kind("graph"),
         }
         columns = ("name", "start_ns", "end_ns", "device", "stream", "correlation")
-        parts = [self.frames[name].select(*columns, kind=kinds[name]) for name in GPU_FRAMES]
-        parts = [part for part in parts if part.height] or parts
-        launched = self.of_launch(
-            pl.concat([part.select("correlation") for part in parts], how="vertical_relaxed"), "start_ns"
-        )
-        offsets = accumulate((part.height for part in parts), initial=0)
-        timed = (
-            part.with_columns(launch_ns=launched.slice(at, part.height).rechunk())
-            for part, at in zip(parts, offsets, strict=False)
-        )
-        return pl.concat(timed, how="vertical_relaxed")
+        present = [name for name in GPU_FRAMES if self.frames[name].height] or ["kernels"]
+        parts = [self.frames[name].select(*columns, kind=kinds[name]) for name in present]
+        gpu = pl.concat(parts, how="vertical_relaxed", rechunk=True)
+        launch = launch_rows(self.api_calls, gpu)
+        gpu = gpu.drop("correlation").with_columns(launch=launch, launch_ns=self.api_calls.frame["start_ns"].gather(launch))
+        if offsets := clock_offsets(gpu, CLOCK_OFFSET_US(self.limits) * 1000):
+            shift = pl.sum_horizontal(pl.col("device").eq_missing(device) * ns for device, ns in offsets.items())
+            gpu = gpu.with_columns(START + shift, END + shift)
+        impossible = gpu[rows := impossible_rows(gpu)]
+        if len(rows):
+            gpu = gpu.with_columns(gpu["end_ns"].clone().scatter(rows, None))
+        return Timed(gpu, impossible, offsets)
 
-    def of_launch(self, records: pl.DataFrame, column: str) -> pl.Series:
-        """For each GPU record, a column of the call that launched it; null if that was not recorded."""
-        calls = self.api_calls.matching(host.SUBMISSION, columns=["correlation", column])
-        if not calls.select((pl.col("correlation") > 0).fill_null(False).all()).item():
-            calls = calls.filter(pl.col("correlation") > 0)
-        if calls.is_empty():
-            return calls[column].clear(records.height)
-        if not calls["correlation"].is_sorted():
-            calls = calls.sort("correlation", maintain_order=True)
-        known, values = calls["correlation"], calls[column]
+    @property
+    def gpu(self) -> pl.DataFrame:
+        """Every GPU record, in the order of `GPU_FRAMES`, with its `kind`, and its call as `launch` and `launch_ns`."""
+        return self.timed.gpu
 
-        def look_up(wanted: pl.Series) -> pl.Series:
-            # Records come roughly in launch order, so each batch needs only a stretch of the calls.
-            low, high = wanted.to_frame().select(low=pl.all().min(), high=pl.all().max()).fill_null(0).row(0)
-            first = known.search_sorted(int(low), "left")
-            count = known.search_sorted(int(high), "right") - first
-            near = known.slice(first, count).rechunk()
-            index = near.search_sorted(wanted, "left")
-            index = index.zip_with(index < count, index.clear(1))
-            found = (near.gather(index) == wanted).fill_null(False)
-            return values.slice(first, count).gather(index.zip_with(found, index.clear(1)))
+    def part_of(self, name: str, by_record: pl.DataFrame) -> pl.DataFrame:
+        """One GPU frame's share of a table that has a row for each row of `gpu`."""
+        return by_record.slice(self._offsets[name], self.frames[name].height)
 
-        batches = records.select(pl.col("correlation").cast(known.dtype)).iter_slices(_BATCH_ROWS)
-        return pl.concat([values.clear(), *(look_up(batch.to_series()) for batch in batches)])
+    def records(self, name: str) -> pl.DataFrame:
+        """A GPU frame with the times that timing uses, and `launch_ns`."""
+        return self.frames[name].with_columns(self.part_of(name, self.gpu).select(START, END, "launch_ns"))
+
+    def of_launch(self, column: str, records: pl.DataFrame | None = None) -> pl.Series:
+        """For rows of `gpu`, a column of the call that launched each."""
+        return self.api_calls.frame[column].gather((self.gpu if records is None else records)["launch"])
 
     @cached_property
     def devices(self) -> list[int | None]:
         """Those that ran kernels; failing that, any with a record."""
+        if len(self.busy_by_device) < 2:
+            return list(self.busy_by_device)
         working = self.gpu.lazy().filter(IS_LAUNCHED_WORK).select(pl.col("device").unique()).collect()["device"]
-        return (working if len(working) else self.gpu["device"].unique()).sort().to_list()
+        return working.sort().to_list() or list(self.busy_by_device)
 
     def on_device(self, device: int | None, kinds: pl.Expr | None = None) -> pl.DataFrame:
         """The times of one device's records."""
@@ -116,11 +128,15 @@ class Activity:
     def launches(self) -> pl.Series:
         """When it launched kernels and graphs, sorted. Launches during graph capture run nothing and are left out."""
         times = self.launch_calls["start_ns"].drop_nulls()
-        if (capturing := self._graph_captures()).height:
-            times = times.filter(intervals.containing(capturing, times).is_null())
+        if self.graph_captures.height:
+            times = times.filter(intervals.containing(self.graph_captures, times).is_null())
         return times if times.is_sorted() else times.sort()
 
-    def _graph_captures(self) -> pl.DataFrame:
+    @cached_property
+    def graph_captures(self) -> pl.DataFrame:
+        """The set of times at which a graph was being built."""
+        if not self.api_calls.has(f"{host.BEGIN_GRAPH_CAPTURE}|{host.END_GRAPH_CAPTURE}"):
+            return intervals.EMPTY
         begins, ends = (
             self.api_calls.matching(pattern)["start_ns"].drop_nulls().sort().to_list()
             for pattern in (host.BEGIN_GRAPH_CAPTURE, host.END_GRAPH_CAPTURE)
@@ -132,6 +148,15 @@ class Activity:
         return intervals.union(pl.DataFrame([begins, ends[: len(begins)]], intervals.EMPTY.schema, orient="col"))
 
     @cached_property
+    def blocking_calls(self) -> pl.DataFrame:
+        """Calls that wait for the GPU: by name, and copies that were over before their call was."""
+        calls = self.api_calls.frame.select("name", START, END, "tid")
+        copies = self.gpu.lazy().filter(KIND == "transfer").select("launch", END).collect()
+        waited = copies.filter(self.of_launch("end_ns", copies) >= END)["launch"]
+        named = self.api_calls.matching(host.BLOCKING_CALL, columns=calls.columns)
+        return pl.concat([named, Named(calls[waited]).matching("^", unless=host.BLOCKING_CALL)]).drop_nulls("end_ns")
+
+    @cached_property
     def model_ops(self) -> pl.DataFrame:
         """The times of operators that do more than bookkeeping."""
         rows = self.ops.matching("^", unless=host.BOOKKEEPING_OP, columns=["start_ns", "end_ns", "kind"])
@@ -141,8 +166,9 @@ class Activity:
     def has_launched_work(self) -> bool:
         return self.frames["kernels"].height + self.frames["graphs"].height > 0
 
-    def has_ops(self, kind: str) -> bool:
-        return bool((self.ops.frame["kind"] == kind).any())
+    @cached_property
+    def op_kinds(self) -> set[str]:
+        return set(self.ops.frame["kind"].unique().drop_nulls())
 
 
 def _kind(name: str) -> pl.Expr:

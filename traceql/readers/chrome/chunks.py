@@ -3,10 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from traceql.readers.chrome.events import decode_chunk
+import msgspec
+
+from traceql.readers.chrome.events import Events, events_for
+from traceql.readers.chrome.fields import Decoding
 from traceql.readers.limits import MAX_EVENT_BYTES
 from traceql.readers.source import Source
 
@@ -34,16 +38,25 @@ def content(chunk: Chunk) -> bytes:
     return chunk.read() if isinstance(chunk, Extent) else chunk
 
 
-def to_message(chunk: Chunk) -> bytes:
-    return b"@%d %d %b" % (chunk.start, chunk.end, chunk.path) if isinstance(chunk, Extent) else b" " + chunk
+def to_message(chunk: Chunk, decoding: bytes) -> bytes:
+    """`decoding` is JSON, on one line."""
+    if isinstance(chunk, Extent):
+        return b"%b\n@%d %d %b" % (decoding, chunk.start, chunk.end, chunk.path)
+    return b"%b\n %b" % (decoding, chunk)
+
+
+@cache
+def _events(decoding: bytes) -> Events:
+    return events_for(msgspec.json.decode(decoding, type=Decoding))
 
 
 def decode_message(message: bytes) -> bytes | None:
     """What a worker runs."""
-    if message.startswith(b"@"):
-        start, end, path = message[1:].split(b" ", 2)
-        message = Extent(path, int(start), int(end)).read()
-    return decode_chunk(message)
+    decoding, _, chunk = message.partition(b"\n")
+    if chunk.startswith(b"@"):
+        start, end, path = chunk[1:].split(b" ", 2)
+        chunk = Extent(path, int(start), int(end)).read()
+    return _events(decoding).decode_chunk(chunk)
 
 
 def from_stream(blocks: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,84 +1,113 @@
-"""Events to tab-separated lines. This runs in worker processes too, so it does without Polars."""
+"""Events to lines of text. This runs in worker processes too, so it does without Polars.
+
+Values pass through as the JSON text that they are, between separators that valid JSON cannot hold.
+"""
 
 import re
 import zlib
+from collections.abc import Callable
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw
 
-from traceql.vocabulary.host import ANNOTATION
 from traceql.model.wording import valid_unicode
+from traceql.readers.chrome.fields import Decoding
+from traceql.vocabulary import categories
+from traceql.vocabulary.host import ANNOTATION
 
-# Most events are whole ones on the host. They get short lines, in a section of their own, which parse twice as fast.
-SECTION_BREAK = b"\0"
-SHORT_FIELDS = ("blank", "frame", "phase", "name", "pid", "tid", "ts", "dur", "correlation")
-# A long line goes on with these, as far as it needs.
-NUMBER_FIELDS = (
-    *("device", "bytes", "allocated_bytes", "reserved_bytes", "stream", "host_pid"),
-    *("grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "group_size"),
-)
-COLLECTIVE_FIELDS = ("collective", "group", "group_ranks")
+SECTION_BREAK, LINE_BREAK, FIELD_BREAK = b"\x1d", b"\x1e", b"\x1f"
+LINE_START = ("kind", "phase", "name", "pid", "tid", "rank", "ts", "dur")  # a flow has its id in place of `dur`
 
-_FRAME_BY_CATEGORY = {
-    **dict.fromkeys(("kernel", "concurrent_kernel"), "kernels"),
-    **dict.fromkeys(("gpu_memcpy", "memcpy"), "copies"),
-    **dict.fromkeys(("gpu_memset", "memset"), "memsets"),
-    **dict.fromkeys(("cpu_op", "operator", ""), "operator"),
-    **dict.fromkeys(("python_function", "fee"), "python"),
-    **dict.fromkeys(("gpu_user_annotation", "cuda_sync", "cuda_event", "overhead", "trace"), "ignored"),
-    "user_annotation": "ranges",
-    "gpu_graph": "graphs",
-    "cuda_profiler_range": "counters",
-}
-_GPU_FRAMES = {"kernels", "copies", "memsets", "graphs"}
-_ELEMENT_BYTES = {
-    **dict.fromkeys(("Byte", "Char", "Bool", "Float8_e4m3fn", "Float8_e5m2", "Float8_e4m3fnuz"), 1),
-    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-    **dict.fromkeys(("Float", "Int"), 4),
-    **dict.fromkeys(("Double", "Long", "ComplexFloat"), 8),
-}
-
-
-class Args(Struct, gc=False):
-    correlation: Any = None
-    device: Any = None
-    stream: Any = None
-    size: Any = field(default=None, name="bytes")
-    grid: Any = None
-    block: Any = None
-    host_pid: Any = field(default=None, name="host pid")
-    collective: Any = field(default=None, name="Collective name")
-    group: Any = field(default=None, name="Process Group Name")
-    group_ranks: Any = field(default=None, name="Process Group Ranks")
-    group_size: Any = field(default=None, name="Group size")
-    elements_in: Any = field(default=None, name="In msg nelems")
-    elements_out: Any = field(default=None, name="Out msg nelems")
-    dtype: Any = None
-    memory_kind: Any = field(default=None, name="Device Type")
-    memory_device: Any = field(default=None, name="Device Id")
-    memory_change: Any = field(default=None, name="Bytes")
-    allocated: Any = field(default=None, name="Total Allocated")
-    reserved: Any = field(default=None, name="Total Reserved")
-
-
-_NO_ARGS = Args()
-
-
-class Event(Struct, gc=False):
-    ph: str = ""
-    cat: str = ""
-    name: str = ""
-    pid: int | str | None = None
-    tid: int | str | None = None
-    ts: Raw = Raw(b"")  # kept as text: epoch microseconds with decimals do not fit a float
-    dur: Raw = Raw(b"")
-    args: Args | None = None
-
-
+_NOTHING = Raw(b"")
+_SECTION_OF = dict.fromkeys(("kernels", "copies", "memsets", "graphs"), "gpu") | {"counters": "python"}
 _is_annotation = re.compile(ANNOTATION).search
-_decode_events = msgspec.json.Decoder(list[Event]).decode
+Route = tuple[int, bytes, Callable[[Any], Any] | None, bool]
+
+
+class Events:
+    """Decodes the fields of one `Decoding`."""
+
+    def __init__(self, decoding: Decoding) -> None:
+        keys = dict.fromkeys(field.key for _, fields in decoding.sections for field in fields)
+        self.attributes = {key: f"field_{index}" for index, key in enumerate(keys)}
+        renamed = {attribute: key for key, attribute in self.attributes.items()}
+        self.args_type = msgspec.defstruct("Args", [(a, Raw, _NOTHING) for a in renamed], rename=renamed, gc=False)
+        optional_args: Any = self.args_type | None
+        track: Any = int | str | None
+        self.event_type = msgspec.defstruct(
+            "Event",
+            [
+                *((name, str, "") for name in ("ph", "cat", "name")),
+                *((name, track, None) for name in ("pid", "tid")),
+                # Times are kept as text: epoch microseconds with decimals do not fit a float.
+                *((name, Raw, _NOTHING) for name in ("ts", "dur", "id")),
+                ("args", optional_args, None),
+            ],
+            gc=False,
+        )
+        self.decode_one = msgspec.json.Decoder(self.event_type).decode
+        self._decode_many = msgspec.json.Decoder(list[self.event_type]).decode  # type: ignore[name-defined]
+        self._sections = {
+            name: (index, attrgetter(*(self.attributes[f.key] for f in fields)) if fields else None, len(fields) == 1)
+            for index, (name, fields) in enumerate(decoding.sections)
+        }
+        self._route = lru_cache(maxsize=1 << 15)(self._find_route)
+
+    def decode_chunk(self, chunk: bytes) -> bytes | None:
+        """The lines of a run of whole events, or None if it is anything else."""
+        _keep_freed_memory()
+        try:
+            return self.to_lines(self._decode_many(b"[%b]" % chunk.rstrip(b", \t\r\n")))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return None
+
+    def to_lines(self, events: list[Any]) -> bytes:
+        sections: list[list[bytes | Raw]] = [[] for _ in self._sections]
+        route_of, no_args = self._route, self.args_type()
+        for event in events:
+            if event.cat == "ac2g":  # a third of all events, and the correlation says the same
+                continue
+            route = route_of(event.ph, event.cat, event.name, event.pid, event.tid)
+            if route is None:
+                continue
+            section, start, values, is_single = route
+            if is_single:
+                sections[section] += (start, event.ts, event.dur or event.id, values(event.args or no_args))  # type: ignore[misc]
+            elif values is None:
+                sections[section] += (start, event.ts, event.dur or event.id)
+            else:
+                sections[section] += (start, event.ts, event.dur or event.id, *values(event.args or no_args))
+        return SECTION_BREAK.join(map(FIELD_BREAK.join, sections))
+
+    def _find_route(
+        self, phase: str, category: str, name: str, pid: int | str | None, tid: int | str | None
+    ) -> Route | None:
+        section, kind = ("events", category) if "events" in self._sections else _classify(phase, category, name, pid)
+        if section not in self._sections:
+            return None
+        rank, process = _split_rank(pid)
+        texts = map(_escaped, (kind, phase, name))
+        index, values, is_single = self._sections[section]
+        return index, LINE_BREAK + FIELD_BREAK.join((*texts, _track(process), _track(tid), rank)), values, is_single
+
+
+events_for = cache(Events)
+
+
+def _classify(phase: str, category: str, name: str, pid: int | str | None) -> tuple[str | None, str]:
+    """An event's section, and its kind within that."""
+    if phase not in ("X", "B", "E"):
+        is_link = category == "fwdbwd" or category == "forward_backward"
+        return ("memory", "memory") if name == "[memory]" else ("flows" if is_link else None, "flows")
+    kind = "kernels" if pid == "CUDA functions" else categories.kind_of(category, name)
+    if kind == "operator" and _is_annotation(name):
+        kind = "ranges"
+    if kind is None:
+        return "other" if phase == "X" else "halves", f"?{category}"
+    return _SECTION_OF.get(kind, kind) if phase == "X" else "halves", kind
 
 
 @cache
@@ -87,69 +116,22 @@ def _keep_freed_memory() -> None:
     bytes(8 << 20)
 
 
-def decode_chunk(chunk: bytes) -> bytes | None:
-    """The lines of a run of whole events, or None if it is anything else."""
-    _keep_freed_memory()
-    try:
-        return to_lines(_decode_events(b"[%b]" % chunk.rstrip(b", \t\r\n")))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
-
-
-def to_lines(events: list[Event]) -> bytes:
-    """The short lines, `SECTION_BREAK`, then the long ones."""
-    short: list[bytes | Raw] = [b""]
-    long: list[bytes | Raw] = [b""]
-    for event in events:
-        phase = event.ph
-        if phase == "X" or phase == "B" or phase == "E":
-            frame, start = _line_start(phase, event.cat, event.name, event.pid, event.tid)
-            fields = short if phase == "X" else long  # halves are paired by their order, so they stay together
-            if frame == "api_calls":
-                correlation = (event.args or _NO_ARGS).correlation
-                rest = b"%d\n" % correlation if type(correlation) is int else _integer(correlation) + b"\n"
-            elif frame in _GPU_FRAMES:
-                fields, rest = long, _gpu_fields(event) + b"\n"
-            else:
-                rest = b"\n"
-        elif event.name == "[memory]":
-            fields, start, rest = long, b"memory\tX\t\t\t", _memory_fields(event.args or _NO_ARGS) + b"\n"
-        else:
-            continue
-        fields += (start, event.ts, event.dur, rest)
-    return SECTION_BREAK.join((_joined(short), _joined(long)))
-
-
 def has_kernel(lines: bytes) -> bool:
-    return b"\n\tkernels\t" in b"\n" + lines.partition(SECTION_BREAK)[2]
+    return LINE_BREAK + b"kernels" + FIELD_BREAK in lines
 
 
-def _joined(fields: list[bytes | Raw]) -> bytes:
-    """One join of all fields is faster than formatting each line. It puts a tab before each: the `blank` field."""
-    text = b"\t".join(fields)
-    if b'"' not in text and text.count(b"\n") == len(fields) // 4:
-        return text
-    for times in (slice(2, None, 4), slice(3, None, 4)):  # one may be a string, or a list spread over lines
-        fields[times] = [b"?".join(bytes(time).strip(b'" ').split()) for time in fields[times]]
-    return b"\t".join(fields)
+def _escaped(text: str) -> bytes:
+    """JSON's escapes keep the separators out of a name."""
+    return msgspec.json.encode(valid_unicode(text))[1:-1]
 
 
-@lru_cache(maxsize=1 << 15)
-def _line_start(
-    phase: str, category: str, name: str, pid: int | str | None, tid: int | str | None
-) -> tuple[str, bytes]:
-    category = category.lower()
-    frame = _FRAME_BY_CATEGORY.get(category, "api_calls" if category.endswith(("runtime", "_driver")) else "other")
-    if pid == "CUDA functions":
-        frame = "kernels"
-    elif frame == "operator" and _is_annotation(name):
-        frame = "ranges"
-    return frame, b"\t".join((frame.encode(), phase.encode(), _escaped(name), _track(pid), _track(tid)))
-
-
-def _escaped(text: Any) -> bytes:
-    """JSON's escapes keep tabs and line breaks out of a line."""
-    return b"" if text is None else msgspec.json.encode(valid_unicode(str(text)))[1:-1]
+@lru_cache(maxsize=4096)
+def _split_rank(pid: int | str | None) -> tuple[bytes, int | str | None]:
+    """Tools that merge ranks into one file write the rank into the pid."""
+    for pattern in categories.MERGED_PIDS if isinstance(pid, str) else ():
+        if found := re.fullmatch(pattern, str(pid)):
+            return _escaped(found["rank"]), found["pid"]
+    return b"", pid
 
 
 @lru_cache(maxsize=4096)
@@ -159,55 +141,3 @@ def _track(label: int | str | None) -> bytes:
         return b"0"
     number = re.fullmatch(r"(?:stream |thread )?(-?\d{1,18})(?:\.0)?", str(label))
     return number[1].encode() if number else b"-%d" % zlib.crc32(str(label).encode(errors="replace"))
-
-
-def as_integer(value: Any) -> int | None:
-    try:
-        number = int(float(value)) if isinstance(value, str) and not value.isdigit() else int(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if abs(number) < 2**63 else None
-
-
-def _integer(value: Any) -> bytes:
-    if type(value) is not int and (value is None or (value := as_integer(value)) is None):
-        return b""
-    return b"%d" % value
-
-
-def _triple(value: Any) -> bytes:
-    try:
-        return b"%d\t%d\t%d" % tuple(value)
-    except (TypeError, ValueError, OverflowError):
-        return b"\t".join(map(_integer, value)) if isinstance(value, list) and len(value) == 3 else b"\t\t"
-
-
-def _gpu_fields(event: Event) -> bytes:
-    args = event.args or _NO_ARGS
-    if args.collective is None and args.size is None and args.host_pid is None:
-        try:  # the usual kernel, in one step
-            numbers = (args.correlation, args.device, args.stream, *args.grid, *args.block)
-            return b"%d\t%d\t\t\t\t%d\t\t%d\t%d\t%d\t%d\t%d\t%d" % numbers
-        except (TypeError, ValueError, OverflowError):
-            pass
-    size, collective = args.size, b""
-    if args.collective is not None:
-        elements = max(as_integer(args.elements_in) or 0, as_integer(args.elements_out) or 0)
-        size = elements * _ELEMENT_BYTES.get(str(args.dtype), 0) or size
-        texts = map(_escaped, (args.collective, args.group, args.group_ranks))
-        collective = b"\t".join((_integer(args.group_size), *texts))
-    return b"%b\t%b\t%b\t\t\t%b\t%b\t%b\t%b\t%b" % (
-        _integer(args.correlation),
-        _integer(args.device) or _integer(event.pid),
-        _integer(size),
-        _integer(args.stream) or _track(event.tid),
-        _integer(args.host_pid),
-        _triple(args.grid),
-        _triple(args.block),
-        collective,
-    )
-
-
-def _memory_fields(args: Args) -> bytes:
-    device = args.memory_device if as_integer(args.memory_kind) else None  # kind 0 is the host
-    return b"\t".join(map(_integer, (None, device, args.memory_change, args.allocated, args.reserved)))

@@ -1,137 +1,149 @@
-"""Parse decoded lines into frames."""
+"""Sort parsed lines into frames."""
 
-import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 
 import polars as pl
 
-from traceql.model.names import each, per_name
-from traceql.readers.chrome.events import COLLECTIVE_FIELDS, NUMBER_FIELDS, SECTION_BREAK, SHORT_FIELDS
+from traceql.model.frames import FRAMES, GPU_FRAMES, HOST_FRAMES
+from traceql.model.metadata import shifted
+from traceql.model.names import per_name, renamed
+from traceql.model.recording import Recording
 from traceql.readers.chrome.layout import Document
+from traceql.readers.chrome.lines import batches
 from traceql.readers.chrome.metadata import read_metadata
 from traceql.readers.chrome.pairs import close_pairs
-from traceql.readers.timing import without_impossible_times
-from traceql.model.recording import Recording
-from traceql.model.frames import FRAMES, GPU_FRAMES, HOST_FRAMES
+from traceql.readers.copies import described
+from traceql.readers.timing import from_zero
+from traceql.vocabulary.categories import SYNC_KINDS
+from traceql.vocabulary.types import element_bytes
 
-BATCH_BYTES = 3 << 20
-_EPOCH_FROM_NS = 10**18  # 2001: an earlier time counts from boot or from the profiler's start
 _OP_KINDS = ("operator", "python", "other")
-_SHORT_LINE = (
-    dict.fromkeys(SHORT_FIELDS, pl.String())
-    | {"frame": pl.Enum([*FRAMES, *_OP_KINDS, "counters", "ignored"]), "phase": pl.Enum(["X", "B", "E"])}
-    | dict.fromkeys(("pid", "tid", "correlation"), pl.Int64())
-    | dict.fromkeys(("ts", "dur"), pl.Decimal(38, 3))  # microseconds, held as whole nanoseconds
-)
-_LONG_LINE = _SHORT_LINE | dict.fromkeys(NUMBER_FIELDS, pl.Int64()) | dict.fromkeys(COLLECTIVE_FIELDS, pl.String())
+_PID_BITS = 22  # no real pid is larger
 
 
 def build_recording(document: Document, first: bytes, lines: Iterator[bytes]) -> Recording:
     collector = _Collector(one_process=not document.top_level("traceqlVersion"))
-    for rows in _batches(chain([first], lines)):
-        collector.add(rows)
-    frames, untimed = without_impossible_times(collector.finish(), may_start_early=False)
+    for section, rows in batches(document.decoding, chain([first], lines)):
+        collector.add(section, rows)
     meta, base_ns = read_metadata(document)
-    starts = [frame["start_ns"].min() for name, frame in frames.items() if name != "memory"]
-    zero = min((start for start in starts if isinstance(start, int)), default=0)
-    meta.origin_ns = zero if zero >= _EPOCH_FROM_NS else base_ns and base_ns + zero
-    meta.untimed, meta.counter_mode = untimed, collector.saw_counters
-    shifted = {name: frame.with_columns(pl.col("^(start|end|time)_ns$") - zero) for name, frame in frames.items()}
-    return Recording.of(document.source.path, meta, shifted)
-
-
-def _batches(lines: Iterator[bytes]) -> Iterator[pl.DataFrame]:
-    pending = [(bytearray(), _SHORT_LINE), (bytearray(), _LONG_LINE)]
-    for text in lines:
-        for (batch, schema), section in zip(pending, text.split(SECTION_BREAK), strict=True):
-            batch += section
-            if len(batch) > BATCH_BYTES:
-                yield _parse(batch, schema)
-                batch.clear()
-    yield from (_parse(batch, schema) for batch, schema in pending if batch)
-
-
-def _parse(batch: bytearray, schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
-    text = "\t".join(schema).encode() + b"\n" + batch
-    rows = pl.read_csv(
-        text, separator="\t", quote_char=None, schema=schema, ignore_errors=True, truncate_ragged_lines=True
-    )
-    start, length = (pl.col(column).to_physical().cast(pl.Int64, strict=False) for column in ("ts", "dur"))
-    rows = rows.with_columns(
-        pl.col(column for column in COLLECTIVE_FIELDS if column in schema).cast(pl.Categorical),
-        name=pl.col("name").fill_null("").cast(pl.Categorical),
-        start_ns=start,
-        end_ns=start + length.clip(-1, 2**61),
-    )
-    if b"\\" in batch:
-        unescaped = each(lambda name: json.loads(f'"{name}"', strict=False) if "\\" in name else name)
-        rows = rows.with_columns(name=per_name(rows["name"], lambda names: unescaped(names).cast(pl.Categorical)))
-    return rows.drop("blank", "ts", "dur")
+    frames, zero = from_zero(collector.finish(), meta, base_ns)
+    meta.counter_mode, meta.unknown_device_events = collector.saw_counters, dict(collector.unknown)
+    meta.kept = [shifted(kept, -zero) for kept in meta.kept]
+    if collector.ranks:
+        meta.process_ranks, meta.rank = collector.ranks, None
+    return Recording.of(document.source.path, meta, frames)
 
 
 class _Collector:
-    """Sorts parsed rows into their frames, keeping only each frame's columns."""
+    """Keeps only each frame's columns of each batch."""
 
     def __init__(self, *, one_process: bool) -> None:
         self.saw_counters = False
+        self.unknown: Counter[str] = Counter()
+        self.ranks: dict[int, int] = {}
         self._one_process = one_process
         self._parts: defaultdict[str, list[pl.DataFrame]] = defaultdict(list)
-        self._halves: list[pl.DataFrame] = []
-        self._host_pids: Counter[int] = Counter()
+        self._host_pids: Counter[tuple[str | None, int]] = Counter()
 
-    def add(self, rows: pl.DataFrame) -> None:
-        whole = rows["phase"] == "X"
-        if not whole.all():
-            self._halves.append(rows.filter(~whole))
-            rows = rows.filter(whole)
-        self._sort(rows)
+    def add(self, section: str, rows: pl.DataFrame) -> None:
+        if section in ("halves", "flows"):
+            self._parts[section].append(rows)
+            return
+        kinds = rows["kind"].unique().to_list()
+        for kind in sorted(kinds):
+            self._keep(kind, rows.filter(pl.col("kind") == kind) if kinds[1:] else rows)
 
-    def _sort(self, rows: pl.DataFrame) -> None:
-        rows = rows.rename({"frame": "kind"})
-        for kind in rows["kind"].unique().drop_nulls().sort():
-            self.saw_counters |= kind == "counters"
-            name = "ops" if kind in _OP_KINDS else kind
-            if name not in FRAMES:
-                continue
-            own = rows.with_columns(pid="host_pid") if name in GPU_FRAMES else rows
-            own = own.rename({"start_ns": "time_ns"}) if name == "memory" else own
-            own = own.select(column for column in FRAMES[name].columns if column in own).filter(rows["kind"] == kind)
-            if name in HOST_FRAMES:
-                self._host_pids.update(dict(own["pid"].value_counts().iter_rows()))
-            if name == "ops":
-                own = own.with_columns(pl.col("kind").cast(pl.String).cast(pl.Categorical))
-            self._parts[kind].append(own.drop("pid") if self._one_process else own)
+    def _keep(self, kind: str, rows: pl.DataFrame) -> None:
+        self.saw_counters |= kind == "counters"
+        if kind.startswith("?"):
+            self.unknown += Counter({kind[1:60]: rows["stream"].count()})
+            kind = "other"
+        name = "ops" if kind in _OP_KINDS else kind
+        if name not in FRAMES:
+            return
+        if name in HOST_FRAMES:
+            self._host_pids.update({(rank, pid): n for rank, pid, n in rows.group_by("rank", "pid").len().rows()})
+        if name == "ops":
+            rows = rows.with_columns(kind=pl.lit(kind, pl.Categorical))
+        rows = _on_gpu(name, rows) if name in GPU_FRAMES else _FINISH[name](rows) if name in _FINISH else rows
+        kept = [column for column in (*FRAMES[name].columns, "rank") if column in rows]
+        kept = [column for column in kept if column in ("name", "start_ns", "end_ns") or rows[column].count()]
+        self._parts[kind].append(rows.select(kept).drop("pid" if self._one_process else [], strict=False))
 
     def finish(self) -> dict[str, pl.DataFrame]:
-        if self._halves:
-            self._sort(close_pairs(pl.concat(self._halves)))
+        if halves := self._parts.pop("halves", None):
+            self.add("", close_pairs(pl.concat(halves)))
+        if flows := self._parts.pop("flows", None):
+            self._keep("flows", _links(pl.concat(flows)))
         if ops := [part for kind in _OP_KINDS for part in self._parts.pop(kind, [])]:
             self._parts["ops"] = ops
-        # Kineto files some threads under pid 0, and labels without a number are negative here.
-        pid = max((pid for pid in sorted(self._host_pids) if pid > 0), key=self._host_pids.__getitem__, default=0)
-        process = pl.lit(pid, pl.Int64) if self._one_process else pl.col("pid").fill_null(pid)
-        frames = {
-            name: pl.concat(self._parts.pop(name), how="diagonal").with_columns(pid=process)
-            for name in list(self._parts)
-        }
-        if "copies" in frames:
-            frames["copies"] = _described(frames["copies"])
-        return frames
+        pids = self._pids()
+        frames = {name: pl.concat(self._parts.pop(name), how="diagonal").rechunk() for name in list(self._parts)}
+        return {name: self._with_pid(frame, pids) for name, frame in frames.items()}
+
+    def _pids(self) -> dict[str | None, int]:
+        """The process of each merged rank, or of None. Kineto files some threads under pid 0, or under a label."""
+        pids: dict[str | None, int] = {}
+        for (label, pid), _ in sorted(self._host_pids.items(), key=lambda item: (item[0][1] <= 0, -item[1])):
+            pids.setdefault(label, max(pid, 0))
+        labels = {label: [*map(int, re.findall(r"\d{1,9}", label))] for label in pids if label is not None}
+        by_first_number = len({numbers[0] for numbers in labels.values()}) == len(labels)
+        clash = len({pids[label] for label in labels}) < len(labels)
+        for position, label in enumerate(sorted(labels, key=labels.__getitem__)):
+            rank = labels[label][0] if by_first_number else position
+            pids[label] += (rank << _PID_BITS) * clash
+            self.ranks[pids[label]] = rank
+        return pids
+
+    def _with_pid(self, frame: pl.DataFrame, pids: dict[str | None, int]) -> pl.DataFrame:
+        pid = pl.lit(pids.get(None, next(iter(pids.values()), 0)), pl.Int64)
+        if "rank" in frame:
+            merged = {label: number for label, number in pids.items() if label is not None}
+            pid = pl.col("rank").cast(pl.String).replace_strict(merged, default=pid, return_dtype=pl.Int64)
+        return frame.with_columns(pid=pl.col("pid").fill_null(pid) if "pid" in frame else pid)
 
 
-def _described(copies: pl.DataFrame) -> pl.DataFrame:
-    """A copy's name is all there is: `Memcpy HtoD (Pageable -> Device)`, or `CopyHostToDevice` from older ROCm."""
-    name = pl.col("name").cast(pl.String)
-    host, device = "(H|Host|M)", "(D|A|Device)"
-    patterns = {"h2d": (host, device), "d2h": (device, host), "d2d": (device, device), "h2h": (host, host)}
-    direction = pl.coalesce(
-        pl.when(name.str.contains(r"\bP(to|2)P\b|Peer")).then(pl.lit("p2p")),
-        *(
-            pl.when(name.str.contains(rf"(\b|Copy){source}(to|To|2){target}\b")).then(pl.lit(label))
-            for label, (source, target) in patterns.items()
-        ),
+def _on_gpu(name: str, rows: pl.DataFrame) -> pl.DataFrame:
+    """On a GPU's track the pid is the device, and the tid the stream."""
+    rows = rows.with_columns(
+        device=pl.coalesce("device", pl.when(pl.col("pid") >= 0).then("pid")),
+        stream=pl.coalesce("stream", "tid"),
+        pid="host_pid",
+        bytes=pl.coalesce("bytes", "transfer_bytes") if name == "copies" else "bytes",
     )
-    pinned = pl.when(name.str.contains("Pageable")).then(False).when(name.str.contains("Pinned")).then(True)
-    return copies.with_columns(direction=direction, pinned=pinned, unified=name.str.contains("(?i)unified"))
+    if name == "copies":
+        return described(rows, pl.concat_str("name", "transfer_direction", separator=" ", ignore_nulls=True))
+    if rows["collective"].count():
+        width = per_name(rows["dtype"], lambda types: pl.Series(list(map(element_bytes, types)), dtype=pl.Float64))
+        message = (pl.max_horizontal("elements_in", "elements_out") * width).cast(pl.Int64, strict=False)
+        rows = rows.with_columns(bytes=pl.when(message > 0).then(message).otherwise("bytes"))
+    for shape in ("grid", "block") if name == "kernels" and "grid" in rows else ():
+        sizes = per_name(rows[shape], lambda texts: texts.str.extract_groups(r"^\D*(\d+)\D+(\d+)\D+(\d+)\D*$"))
+        rows = rows.with_columns(
+            size.cast(pl.Int64, strict=False).alias(f"{shape}_{axis}")
+            for axis, size in zip("xyz", sizes.struct.unnest(), strict=True)
+        )
+    return rows
+
+
+def _memory(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(time_ns="start_ns", device=pl.when(pl.col("device_type") != 0).then("device"))
+
+
+def _syncs(rows: pl.DataFrame) -> pl.DataFrame:
+    known = (pl.when(pl.col(name) >= 0).then(name) for name in ("stream", "event_stream", "event_correlation"))
+    return rows.with_columns(*known, kind=renamed(rows["name"], SYNC_KINDS.get), pid="host_pid")
+
+
+def _links(flows: pl.DataFrame) -> pl.DataFrame:
+    flows = flows.sort("start_ns").with_columns(use=pl.int_range(pl.len()).over("rank", "id", "phase"))
+    keys = ["rank", "id", "use"]
+    starts = flows.filter(pl.col("phase") == "s").select(*keys, forward_tid="tid", forward_ns="start_ns")
+    ends = flows.filter(pl.col("phase") == "f").select(*keys, "pid", "tid", time_ns="start_ns")
+    return ends.join(starts, on=keys, nulls_equal=True, maintain_order="left")
+
+
+_FINISH = {"memory": _memory, "syncs": _syncs}

@@ -6,12 +6,13 @@ from itertools import chain
 from typing import Any
 
 from traceql.model.errors import TraceError
+from traceql.model.wording import plural, size
 from traceql.readers.chrome.chunks import Chunk, content, from_file, from_stream
-from traceql.readers.chrome.events import decode_chunk, to_lines
+from traceql.readers.chrome.events import events_for
+from traceql.readers.chrome.fields import Decoding
 from traceql.readers.chrome.salvage import lenient, open_brackets, salvage
 from traceql.readers.limits import MAX_EVENT_BYTES, MAX_METADATA_BYTES
 from traceql.readers.source import Source
-from traceql.model.wording import plural, size
 
 # Pairs each chunk with its lines, or with None where it is not a run of valid events.
 Decoder = Callable[[Iterator[Chunk]], Iterator[tuple[Chunk, bytes | None]]]
@@ -20,15 +21,13 @@ _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _NOT_A_TRACE = "It is JSON but not a trace (no traceEvents); pass the file that export_chrome_trace() wrote."
 
 
-def decode_here(chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, bytes | None]]:
-    return ((chunk, decode_chunk(content(chunk))) for chunk in chunks)
-
-
 class Document:
     """One pass over a Chrome trace. The losses and `top_level` are final once `lines` is exhausted."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, decoding: Decoding) -> None:
         self.source = source
+        self.decoding = decoding
+        self._events = events_for(decoding)
         self.lost_events = self.lost_bytes = 0
         self._cut_off = False
         self._trailer = ""
@@ -55,21 +54,25 @@ class Document:
                 if open_brackets(header) <= 1 or not _is_nested(header):
                     return header, self._chunks_after(start, key.end())
             if len(start) > MAX_METADATA_BYTES:
-                break
-        if len(start) <= MAX_METADATA_BYTES and not start.rstrip().endswith(b"}"):
+                raise TraceError(
+                    f"It has no trace event in its first {MAX_METADATA_BYTES >> 20} MiB, which is the limit for "
+                    "metadata; if it is a trace, remove the large keys before traceEvents."
+                )
+        if not start.rstrip().endswith(b"}"):
             raise TraceError("It is JSON that is cut off before any trace event; copy or record it again.")
         raise TraceError(_NOT_A_TRACE)
 
-    def lines(self, decode: Decoder = decode_here) -> Iterator[bytes]:
-        unfinished, decoded = "", decode(self._chunks)
+    def lines(self, decode: Decoder | None = None) -> Iterator[bytes]:
+        here = ((chunk, self._events.decode_chunk(content(chunk))) for chunk in self._chunks)
+        unfinished, decoded = "", decode(self._chunks) if decode else here
         for chunk, lines in chain(decoded, [(None, None)]):
             if lines is not None and not unfinished:
                 yield lines
                 continue
-            saved = salvage(unfinished + content(chunk or b"").decode(errors="replace"), final=chunk is None)
+            saved = salvage(unfinished + content(chunk or b"").decode(errors="replace"), self._events, final=chunk is None)
             self.lost_events += saved.lost_events
             self.lost_bytes += saved.lost_bytes
-            yield to_lines(saved.events)
+            yield self._events.to_lines(saved.events)
             if saved.array_ended:
                 self._read_trailer(saved.rest, (content(chunk) for chunk, _ in decoded))
                 return

@@ -1,19 +1,21 @@
 """The few top-level keys of a Chrome trace that are safe and useful to keep."""
 
+from contextlib import suppress
 from typing import Any
 
-from traceql.readers.chrome.events import as_integer
-from traceql.readers.chrome.layout import Document
-from traceql.model.recording import Metadata
-from traceql.vocabulary.messages import about_gpu_tracing
+import msgspec
+
+from traceql.model.metadata import Metadata
 from traceql.model.wording import valid_unicode
+from traceql.readers.chrome.layout import Document
+from traceql.vocabulary.messages import about_gpu_tracing
 
 _LOGS = ("ERROR", "WARNING", "INFO")
 
 
 def read_metadata(document: Document) -> tuple[Metadata, int | None]:
     """The metadata, and the Unix time that `ts` counts from if the file says."""
-    keys = document.top_level("distributedInfo", "deviceProperties", "baseTimeNanoseconds", "schemaVersion", *_LOGS)
+    keys = document.top_level("distributedInfo", "deviceProperties", "baseTimeNanoseconds", "schemaVersion", "traceql", *_LOGS)
     distributed = keys["distributedInfo"] if isinstance(keys.get("distributedInfo"), dict) else {}
     devices = [device for device in _as_list(keys.get("deviceProperties")) if isinstance(device, dict)]
     rank = as_integer(distributed.get("rank"))
@@ -28,8 +30,25 @@ def read_metadata(document: Document) -> tuple[Metadata, int | None]:
         lost_events=document.lost_events,
         lost_bytes=document.lost_bytes,
     )
+    with suppress(msgspec.ValidationError):  # what traceql's own export knew of the capture
+        known = msgspec.convert(keys.get("traceql"), Metadata, str_keys=True)
+        meta = msgspec.structs.replace(
+            known,
+            format=meta.format,
+            damage=known.damage + meta.damage,
+            lost_events=known.lost_events + meta.lost_events,
+            lost_bytes=known.lost_bytes + meta.lost_bytes,
+        )
     return meta, as_integer(keys.get("baseTimeNanoseconds"))
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_integer(value: Any) -> int | None:
+    try:
+        number = int(float(value)) if isinstance(value, str) and not value.isdigit() else int(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if abs(number) < 2**63 else None

@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from traceql.system.cores import available_cores
+import msgspec
+
 from traceql.readers.chrome.chunks import Chunk, decode_message, to_message
-from traceql.readers.chrome.layout import Decoder, decode_here
-from traceql.readers.source import Source, expanded_size
+from traceql.readers.chrome.layout import Decoder, Document
+from traceql.readers.source import expanded_size
+from traceql.system.cores import available_cores
 from traceql.system.subprocesses import Pool
 
 PARALLEL_FROM_BYTES = 48 << 20
@@ -16,10 +18,12 @@ _EXTENTS_AHEAD, _BYTES_AHEAD = 64, 16  # chunks under way; only those of a strea
 
 
 @contextmanager
-def decoder_for(source: Source) -> Iterator[Decoder]:
+def decoder_for(document: Document) -> Iterator[Decoder | None]:
+    """None if the file is best decoded in this process."""
+    source, decoding = document.source, msgspec.json.encode(document.decoding)
     count = min(available_cores(), _MOST_WORKERS)
     if expanded_size(source.path) < PARALLEL_FROM_BYTES or count < 2:
-        yield decode_here
+        yield None
         return
     with Pool(decode_message, count, on_death=decode_message) as pool:
 
@@ -29,7 +33,7 @@ def decoder_for(source: Source) -> Iterator[Decoder]:
             def messages() -> Iterator[bytes]:
                 for chunk in chunks:
                     sent.append(chunk)
-                    yield to_message(chunk)
+                    yield to_message(chunk, decoding)
 
             ahead = _BYTES_AHEAD if source.file_offset is None else _EXTENTS_AHEAD
             return ((sent.popleft(), lines) for lines in pool.map(messages(), ahead))

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from traceql.model.errors import TraceError
-from traceql.readers.chrome.events import Args, Event
+from traceql.readers.chrome.events import Events
 from traceql.readers.limits import MAX_NESTING
 
 _KEY = r'"(?:ph|cat|name|pid|tid|ts|dur|args|id|bp|s|cname|tts)"\s*:'
@@ -31,7 +31,6 @@ _TRAILING_COMMA = re.compile(r",\s*\}\Z")
 
 _LOOKAHEAD = 4096
 _LONGEST_TOKEN = 10  # -Infinity, cut in two
-_strict = msgspec.json.Decoder(Event).decode
 lenient = json.JSONDecoder(strict=False, parse_float=str, parse_constant=str)
 
 
@@ -39,14 +38,14 @@ lenient = json.JSONDecoder(strict=False, parse_float=str, parse_constant=str)
 class Salvaged:
     """`rest` is an event that may go on in the next chunk or, if `array_ended`, the text after the array."""
 
-    events: list[Event] = field(default_factory=list)
+    events: list[Any] = field(default_factory=list)
     lost_events: int = 0
     lost_bytes: int = 0
     rest: str = ""
     array_ended: bool = False
 
 
-def salvage(text: str, *, final: bool) -> Salvaged:
+def salvage(text: str, events: Events, *, final: bool) -> Salvaged:
     result, position, likely_end = Salvaged(), 0, 0
     while (position := _skip_separators(text, position)) < len(text):
         if _ARRAY_END.match(text, position):
@@ -56,14 +55,14 @@ def salvage(text: str, *, final: bool) -> Salvaged:
             end = _EVENT_END.search(text, position)
             likely_end = end.end() if end else len(text)
         try:
-            found = _valid_event(text, position, likely_end)
+            found = _valid_event(text, position, likely_end, events)
         except EOFError:
             found = None
             if not final:
                 break
         if not found and not final and len(text) - likely_end < _LOOKAHEAD:
             break  # a repair must see what follows
-        if found := found or _repaired_event(text, position, likely_end):
+        if found := found or _repaired_event(text, position, likely_end, events):
             event, position = found
             result.events.append(event)
         elif (resume := _resume_at(text, position, likely_end)) < len(text):
@@ -89,13 +88,13 @@ def _resume_at(text: str, position: int, likely_end: int) -> int:
     return likely_end
 
 
-def _valid_event(text: str, start: int, likely_end: int) -> tuple[Event, int] | None:
+def _valid_event(text: str, start: int, likely_end: int, events: Events) -> tuple[Any, int] | None:
     """The event as it stands, and its end. Raises EOFError if it is sound as far as the text goes."""
     if text[start] != "{":
         return None
     if likely_end - start < _LOOKAHEAD:
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
-            return _strict(text[start:likely_end]), likely_end
+            return events.decode_one(text[start:likely_end]), likely_end
     for stop in (start + _LOOKAHEAD, likely_end + _LOOKAHEAD, len(text)):  # short slices keep it fast
         piece = text[start:stop]
         try:
@@ -112,11 +111,11 @@ def _valid_event(text: str, start: int, likely_end: int) -> tuple[Event, int] | 
         else:
             # An unescaped `"}` in a name ends the event early, and validly; what follows gives it away.
             ends_early = "ts" not in fields and not _MAY_FOLLOW.match(text, start + length)
-            return None if ends_early else (_from_fields(fields), start + length)
+            return None if ends_early else (_from_fields(fields, events), start + length)
     raise EOFError
 
 
-def _repaired_event(text: str, start: int, likely_end: int) -> tuple[Event, int] | None:
+def _repaired_event(text: str, start: int, likely_end: int, events: Events) -> tuple[Any, int] | None:
     """The least altered reading that is valid, and its end."""
     later_ends = islice(_EVENT_END.finditer(text, likely_end), 3)
     for end in (likely_end, *(match.end() for match in later_ends)) if text[start] == "{" else ():
@@ -130,7 +129,7 @@ def _repaired_event(text: str, start: int, likely_end: int) -> tuple[Event, int]
             _with_escaped_name(_with_plain_args(event)),
         ):
             with suppress(ValueError, RecursionError):
-                return _from_fields(lenient.decode(attempt)), end
+                return _from_fields(lenient.decode(attempt), events), end
     return None
 
 
@@ -148,20 +147,20 @@ def _rewritten(event: str, key: str, field: re.Pattern[str], mend: Callable[[str
     return f'{event[: match.start()]}"{key}":{mend(match[1])}{event[match.end() :]}' if match else event
 
 
-def _from_fields(fields: dict[str, Any]) -> Event:
+def _from_fields(fields: dict[str, Any], events: Events) -> Any:
     def text(key: str) -> str:
         return "" if fields.get(key) is None else str(fields[key])
 
-    def number(key: str) -> msgspec.Raw:
-        return msgspec.Raw(re.sub(r"[^\w.+-]", "?", text(key).strip()).encode(errors="replace"))
+    def raw(value: Any) -> msgspec.Raw:
+        return msgspec.Raw(b"" if value is None else json.dumps(value).encode())
 
-    args = fields.get("args")
-    known = {spec.name: args.get(spec.encode_name) for spec in _ARG_FIELDS} if isinstance(args, dict) else {}
-    tracks = (text("pid") or None, text("tid") or None)
-    return Event(text("ph"), text("cat"), text("name"), *tracks, number("ts"), number("dur"), Args(**known))
-
-
-_ARG_FIELDS = msgspec.structs.fields(Args)
+    args = fields["args"] if isinstance(fields.get("args"), dict) else {}
+    return events.event_type(
+        **{key: text(key) for key in ("ph", "cat", "name")},
+        **{key: text(key) or None for key in ("pid", "tid")},
+        **{key: raw(fields.get(key)) for key in ("ts", "dur", "id")},
+        args=events.args_type(**{attribute: raw(args.get(key)) for key, attribute in events.attributes.items()}),
+    )
 
 
 def open_brackets(text: str) -> int:

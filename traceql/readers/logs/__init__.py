@@ -1,45 +1,29 @@
 """Training and serving logs: step times and phase timers, without a timeline."""
 
+import re
 from typing import TYPE_CHECKING
 
-from traceql.model.errors import TraceError
-from traceql.readers.logs import metrics, serving
-from traceql.readers.logs.lines import relevant_lines
+from traceql.model.frames import Wanted
+from traceql.model.metadata import Traits
+from traceql.readers.format import Format
 from traceql.readers.source import Source
 
 if TYPE_CHECKING:
     from traceql.model.recording import Recording
 
-# One run often writes several of these. The first that a log has gives its steps, so that nothing counts twice.
-_DIALECTS = (
-    metrics.profiling_context,
-    metrics.slime_perf,
-    metrics.verl,
-    metrics.trl,
-    metrics.slime_timers,
-    serving.tensorrt_llm,
-    serving.vllm_cycles,
-)
+_JSON_METRICS = rb'"seconds"\s*:|profiling/Time taken|step_time"|"log_history"|timing_s/'
 
 
-def read_log(source: Source) -> "Recording":
-    import polars as pl
+def _recognises(source: Source) -> bool:
+    if source.is_binary or re.search(rb'"traceEvents"\s*:|"ph"\s*:\s*"\w"', source.head):
+        return False
+    return not source.opens_as_json or bool(re.search(_JSON_METRICS, source.head))
 
-    from traceql.model.recording import Metadata, Recording
 
-    lines = relevant_lines(source)
-    log = next((log for dialect in _DIALECTS if (log := dialect(lines)).passes), None)
-    if log is None:
-        raise TraceError(
-            "It is text, but neither a trace nor a log with timing lines that traceql knows (slime, vime, verl, TRL, "
-            "TensorRT-LLM, vLLM, ProfilingContext); pass a torch.profiler trace or an nsys export."
-        )
-    serving.add_engine_sleep(log, lines)
-    rows = [
-        (one.number, timer.name, round(timer.seconds * 1e9), position, timer.within)
-        for position, one in enumerate(log.passes)
-        for timer in one.timers
-    ]
-    types = {"step": pl.Int64, "name": pl.String, "duration_ns": pl.Int64, "position": pl.Int64, "within": pl.String}
-    meta = Metadata(format="log", frameworks=log.frameworks, damage=source.damage, window_spent_at=log.window_spent_at)
-    return Recording.of(source.path, meta, {"timers": pl.DataFrame(rows, types, orient="row")})
+def _read(source: Source, _: Wanted) -> "Recording":
+    from traceql.readers.logs.frames import build_recording
+
+    return build_recording(source)
+
+
+FORMAT = Format("log", Traits("log", has_timeline=False), _recognises, _read, is_trace=lambda _: False)

@@ -1,72 +1,103 @@
-"""A log's timing lines, freed of colours and prefixes, and the passes that a dialect makes of them."""
+"""A log's timing lines, freed of colours and prefixes, with wrapped dicts joined and tables spelled out."""
 
+import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from traceql.model.errors import TraceError
+from traceql.model.wording import number_runs, plural
 from traceql.readers.limits import MAX_EVENT_BYTES
+from traceql.readers.logs.tables import header_of, rows_as_text
 from traceql.readers.source import Source
 
-NUMBER = r"(?:np\.float\d+\(|tensor\()?(\d{1,8}(?:\.\d*)?(?:[eE]-\d+|[eE]\+?0?\d(?!\d))?)(?![\d.eE])"
-LONGEST_SECONDS = 1e8
+NUMBER = r"""['"]?(?:np\.float\d+\(|tensor\()?(\d{1,8}(?:\.\d*)?(?:[eE]-\d+|[eE]\+?0?\d(?!\d))?)(?![\d.eE]|,\d)"""
 _KEYWORD = re.compile(
-    rb'perf \d|Timer |timing_s/|iter = |Profiling started|It took |profiling/Time taken|"seconds"|step_time'
+    rb'perf \d|Timer |timing(_s)?/|iter = |Profiling started|It took |profiling/Time taken|"seconds"|step_time'
+    rb"|time \(ms\)|time per iteration|across ranks|\.\.: *\(?\d|Iteration\(|(?i:cpu_?adam|offload)"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EMITTER = re.compile(r"\([\w.: -]{0,80}pid=\d+[^)]{0,80}\)")
 _FOLDED = re.compile(r"\[repeated \d+x across cluster\].*")
-_LONGEST_LINE = 1 << 16
+_OPENS_DICT = re.compile(r"\bperf \d+: ?\{")
+_GOES_ON = re.compile(r"""\s*(['"}]|-?\d|np\.)""")
+_JSON_LINE = re.compile(rb'(?m)^\s*\{".*("seconds"|profiling/Time taken|step_time").*\},?\s*$')
 
 
 class Line(NamedTuple):
     text: str
-    emitter: str  # Ray's and vLLM's prefixes: which process wrote it
-    folded: bool  # Ray's late stand-in for other workers' copies of a line that it has already printed
-
-
-class Timer(NamedTuple):
-    name: str
-    seconds: float
-    within: str | None = None
-
-
-@dataclass
-class Pass:
-    number: int | None
-    timers: list[Timer] = field(default_factory=list)
-    last_line: int = 0
-
-    def seconds(self, *names: str) -> float:
-        return sum(timer.seconds for timer in self.timers if timer.name in names)
-
-    def close(self, seconds: float) -> None:
-        """Record the whole step's length."""
-        self.timers = [Timer("step", seconds), *(timer for timer in self.timers if timer.name not in ("step", "idle"))]
-
-
-@dataclass
-class Log:
-    passes: list[Pass]
-    frameworks: list[str] = field(default_factory=list)
-    window_spent_at: int | None = None
+    emitter: str = ""  # Ray's and vLLM's prefixes: which process wrote it
+    folded: bool = False  # Ray's late stand-in for other workers' copies of a line that it has already printed
 
 
 def relevant_lines(source: Source) -> list[Line]:
-    is_csv = (
-        b"profiling/Time taken" in (header := source.head.partition(b"\n")[0]) and b"{" not in header and b"," in header
-    )
-    lines, unfinished = [], b""
-    for block in chain(source.blocks, [b"\n"]):
-        *whole, unfinished = (unfinished + block).replace(b"\r", b"\n").split(b"\n")
-        if len(unfinished) > MAX_EVENT_BYTES:
-            raise TraceError(f"It has a line of over {MAX_EVENT_BYTES >> 20} MiB, so it is no log; pass a trace.")
-        lines += [_cleaned(raw) for raw in whole if (is_csv and raw) or _KEYWORD.search(raw)]
+    """What is broken is left out, and added to the source's damage."""
+    if source.opens_as_json and b'"log_history"' in source.head:
+        return _trainer_state(source)
+    if header := header_of(source.head):
+        texts = [raw.decode(errors="replace") for raw in _raw_lines(source)]
+        return [Line(text) for text in rows_as_text(texts, header)]
+    is_json_lines = bool(_JSON_LINE.search(source.head[: 1 << 18]))
+    lines: list[Line] = []
+    broken: list[int] = []
+    opened_at, pieces = 0, list[str]()
+    for number, raw in enumerate(_raw_lines(source), 1):
+        if pieces and raw.strip():
+            if (more := _cleaned(raw)).emitter != lines[-1].emitter and more.emitter:
+                pass  # another process wrote in between
+            elif _GOES_ON.match(more.text):
+                pieces.append(more.text)
+                if "}" in more.text:
+                    lines[-1], pieces = lines[-1]._replace(text=" ".join(pieces)), []
+                continue
+            else:
+                lines.pop()
+                broken, pieces = [*broken, opened_at], []
+        if not _KEYWORD.search(raw) and not (is_json_lines and re.search(rb'[{}]|":', raw)):
+            continue
+        line = _cleaned(raw)
+        if is_json_lines and (line.text.startswith("{") or line.text.endswith("}")) and "{'" not in line.text and not _parses(line.text):
+            broken.append(number)
+        elif pieces:
+            lines.insert(-1, line)
+        else:
+            lines.append(line)
+            if _OPENS_DICT.search(line.text) and "}" not in line.text:
+                opened_at, pieces = number, [line.text]
+    if pieces:
+        lines.pop()
+        broken.append(opened_at)
+    if broken:
+        source.damage.append(f"{plural(len(broken), 'broken or cut line')} (at {number_runs(broken)}) had to be dropped")
     return lines
 
 
+def _raw_lines(source: Source) -> Iterator[bytes]:
+    unfinished = b""
+    for block in chain(source.blocks, [b"\n"]):
+        *whole, unfinished = re.split(rb"\r*\n|\r", unfinished + block) if re.search(rb"[\r\n]", block) else [unfinished + block]
+        if len(unfinished) > MAX_EVENT_BYTES:
+            raise TraceError(f"It has a line of over {MAX_EVENT_BYTES >> 20} MiB, so it is no log; pass a trace.")
+        yield from whole
+
+
 def _cleaned(raw: bytes) -> Line:
-    text = _COLOUR.sub("", raw[:_LONGEST_LINE].decode(errors="replace"))
-    text, folds = _FOLDED.subn("", text)
-    return Line(_EMITTER.sub("", text).strip(), "".join(_EMITTER.findall(text)), folds > 0)
+    text, folds = _FOLDED.subn("", _COLOUR.sub("", raw.decode(errors="replace")))
+    return Line(_EMITTER.sub("", text).strip().removeprefix("\ufeff"), "".join(_EMITTER.findall(text)), folds > 0)
+
+
+def _parses(text: str) -> bool:
+    try:
+        json.loads(text.removesuffix(","))
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _trainer_state(source: Source) -> list[Line]:
+    try:
+        history = json.loads(b"".join(source.blocks))["log_history"]
+        return [Line(json.dumps(row)) for row in history]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        raise TraceError("It is a trainer_state.json that is cut off or broken; copy it again.") from None

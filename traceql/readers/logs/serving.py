@@ -7,9 +7,15 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from traceql.readers.logs.lines import NUMBER, Line, Log, Pass, Timer
+from traceql.readers.logs.lines import NUMBER, Line
+from traceql.readers.logs.passes import Log, Pass, Timer
+from traceql.vocabulary.serving import Batch, batch_of
 
 _ENGINE_SLEEP = re.compile(rf"It took {NUMBER} seconds to (fall asleep|wake up)")
+_ITERATION = re.compile(
+    r"Iteration\((\d{1,12})\)[^:]{0,20}: (\d{1,12}) context requests, (\d{1,12}) context tokens, (\d{1,12}) generation requests, "
+    rf"(\d{{1,12}}) generation tokens, iteration elapsed time: {NUMBER} ms"
+)
 
 
 class _Iteration(NamedTuple):
@@ -18,6 +24,7 @@ class _Iteration(NamedTuple):
     rank: int
     seconds: float | None
     has_no_requests: bool
+    batch: Batch | None
 
 
 def _iteration(index: int, text: str) -> _Iteration | None:
@@ -31,19 +38,27 @@ def _iteration(index: int, text: str) -> _Iteration | None:
     time = next(filter(None, times), None)
     seconds = float(time[1]) / (1000 if time[2] == "ms" else 1) if time else None
     idle = bool(re.search(r"num_scheduled_requests(:| =) 0\b", text))
-    return _Iteration(index, int(number[1]), int(rank[1]) if rank else 0, seconds, idle)
+    return _Iteration(index, int(number[1]), int(rank[1]) if rank else 0, seconds, idle, _batch(text))
+
+
+def _batch(text: str) -> Batch | None:
+    keys = ("num_scheduled_requests", "num_ctx_requests", "num_ctx_tokens", "num_generation_tokens")
+    counts = [int(found[1]) for key in keys if (found := re.search(rf"{key}'?(?::| =) (\d{{1,12}})", text))]
+    if len(counts) < len(keys):
+        return None
+    scheduled, prefills, prefill_tokens, decode_tokens = counts
+    return batch_of(prefills, prefill_tokens, max(scheduled - prefills, 0), decode_tokens)
 
 
 def tensorrt_llm(lines: list[Line]) -> Log:
-    """`iter` counts working passes, so a pass after which it has not moved was idle, whatever was scheduled."""
+    """`iter` counts working passes, so a line on which it has not moved was idle, whatever was scheduled."""
     found = [row for index, line in enumerate(lines) if not line.folded and (row := _iteration(index, line.text))]
     lowest = min((row.rank for row in found), default=0)
     rows = [row for row in found if row.rank == lowest]
-    repeats = [row.number == following.number for row, following in pairwise(rows)]
-    repeats += repeats[-1:] or [False]
+    repeats = [False, *(row.number == previous.number for previous, row in pairwise(rows))]
     idle = [repeated or row.has_no_requests for row, repeated in zip(rows, repeats, strict=False)]
     passes = [
-        Pass(row.number, [Timer("idle" if is_idle else "step", row.seconds or 0)], row.line)
+        Pass(row.number, [Timer("idle" if is_idle else "step", row.seconds or 0)], row.line, None if is_idle else row.batch)
         for row, is_idle in zip(rows, idle, strict=True)
         if is_idle or row.seconds is not None
     ]
@@ -54,6 +69,18 @@ def tensorrt_llm(lines: list[Line]) -> Log:
             if repeats[at] and rows[at].number < int(started[1]):
                 log.window_spent_at = int(started[1])
     return log
+
+
+def vllm_iterations(lines: list[Line]) -> Log:
+    """Of the first engine that logs. A dummy pass only keeps its peers' collectives going."""
+    found = [(index, line, match) for index, line in enumerate(lines) if not line.folded and (match := _ITERATION.search(line.text))]
+    passes = []
+    for index, line, match in found:
+        if line.emitter == found[0][1].emitter:
+            batch = batch_of(*map(int, match.group(2, 3, 4, 5)))
+            is_idle = "(dummy)" in line.text or not batch.requests
+            passes.append(Pass(int(match[1]), [Timer("idle" if is_idle else "step", float(match[6]) / 1000)], index, None if is_idle else batch))
+    return Log(passes, ["vLLM"])
 
 
 def _engine_timers(lines: list[Line]) -> list[tuple[int, Line, Timer]]:

@@ -6,64 +6,41 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import polars as pl
-import sqlalchemy as sa
 
-from traceql.system.cores import available_cores
-from traceql.model.errors import TraceError
-from traceql.model.names import Named
-from traceql.readers.nsys.database import KERNEL_TABLES, is_cut_off
+from traceql.model.frames import GPU_FRAMES, LAUNCH_SHAPE, Wanted
+from traceql.model.recording import Recording
+from traceql.model.wording import listing, size
+from traceql.readers.nsys.database import is_cut_off
+from traceql.readers.nsys.fields import EVENT_RECORDS, Scan, scans_for
 from traceql.readers.nsys.metadata import read_metadata
+from traceql.readers.nsys.nvtx import nvtx_frames
 from traceql.readers.nsys.strings import Strings
-from traceql.readers.nsys.tables import Export, Query, open_export, select
+from traceql.readers.nsys.tables import open_export
 from traceql.readers.source import Source
 from traceql.readers.timing import without_impossible_times
-from traceql.model.recording import Recording
-from traceql.model.frames import GPU_FRAMES, LAUNCH_SHAPE
-from traceql.model.wording import listing, size
+from traceql.system.cores import available_cores
 
-_TIMES = {"start_ns": "start", "end_ns": "end"}
-_ON_GPU = _TIMES | {"process": "globalPid", "device": "deviceId", "stream": "streamId", "correlation": "correlationId"}
-_ON_HOST = _TIMES | {"thread": "globalTid"}
-_SHAPE = {name: name[:-2] + name[-1].upper() for name in LAUNCH_SHAPE}
-_API_CALL = _ON_HOST | {"correlation": "correlationId", "name_id": "nameId"}
-_TABLES = {
-    **dict.fromkeys(KERNEL_TABLES, ("kernels", _ON_GPU)),
-    "CUPTI_ACTIVITY_KIND_MEMCPY": (
-        "copies",
-        _ON_GPU | {"bytes": "bytes", "kind": "copyKind", "source": "srcKind", "target": "dstKind"},
-    ),
-    "CUPTI_ACTIVITY_KIND_MEMSET": ("memsets", _ON_GPU | {"bytes": "bytes"}),
-    "CUPTI_ACTIVITY_KIND_GRAPH_TRACE": ("graphs", _ON_GPU),
-    "CUPTI_ACTIVITY_KIND_RUNTIME": ("api_calls", _API_CALL),
-    "CUPTI_ACTIVITY_KIND_DRIVER": ("api_calls", _API_CALL),
-    "NVTX_EVENTS": ("ranges", _ON_HOST | {"name_id": "textId"}),
-    "CUDA_GPU_MEMORY_USAGE_EVENTS": (
-        "memory",
-        {"time_ns": "start", "process": "globalPid", "device": "deviceId", "bytes": "bytes"}
-        | {"kind": "memKind", "freed": "memoryOperationType"},
-    ),
-}
-_NVTX_RANGES = (59, 60, 70, 71)  # push/pop and start/end, live or imported from NVTXT
 _COPY_KINDS = {
     **dict.fromkeys((1, 3, 11), "h2d"),
     **dict.fromkeys((2, 4, 12), "d2h"),
     **dict.fromkeys((5, 6, 7, 8), "d2d"),
     **{9: "h2h", 10: "p2p", 13: "d2d"},
 }
+_SYNC_KIND = pl.coalesce("kind", "newer_kind")  # exports of old reports keep the kind in a column of its own
 _MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Managed", 5: "Device", 6: "Managed"}
-_OPERATOR_SUFFIX = r"(?s), (seq|op_id|sizes|input_op_ids) = .*$"
-_OPERATOR = r"^([a-z_][a-z0-9_]*::\w+(\.\w+)?$|autograd::|torch::|record_param_comms|[a-z]+_$)|Backward\d*$"
 
-
-def build_recording(source: Source, database: Path, *, launch_shapes: bool) -> Recording:
+def build_recording(source: Source, database: Path, wanted: Wanted) -> Recording:
     with open_export(database) as export:
-        frames = _read_tables(export, source, launch_shapes)
+        frames = _read_tables(source, scans_for(export, wanted))
+        if "syncs" in frames and frames["syncs"].select(_SYNC_KIND.is_in([1, 2]).any()).item():
+            frames |= _read_tables(source, scans_for(export, wanted, EVENT_RECORDS))
         strings = Strings(export, frames.values())
         meta = read_metadata(export)
-    frames = {name: _FINISH[name](frames.pop(name), strings) for name in list(frames)}
+    if "syncs" in frames:
+        frames["syncs"] = _syncs(frames["syncs"], frames.pop("events", None))
+    frames |= nvtx_frames(frames.pop("nvtx"), strings) if "nvtx" in frames else {}
+    frames = {name: _FINISH[name](rows, strings) if name in _FINISH else rows for name, rows in frames.items()}
     frames |= _with_owners(frames)
-    if "ranges" in frames:
-        frames["ranges"], frames["ops"] = _split_operators(frames["ranges"])
     frames, meta.untimed = without_impossible_times(frames, may_start_early=True)
     meta.lost_bytes = is_cut_off(database)
     meta.damage = source.damage + ([f"the file is cut off, {size(meta.lost_bytes)} short"] if meta.lost_bytes else [])
@@ -81,27 +58,11 @@ def _with_owners(frames: dict[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
     }
 
 
-def _query(table: sa.TableClause, frame: str, columns: dict[str, str], launch_shapes: bool) -> Query:
-    if frame == "kernels":
-        name = next((column for column in ("demangledName", "shortName") if column in table.c), "name")
-        columns = columns | {"name_id": name} | (_SHAPE if launch_shapes else {})
-    if "start" not in table.c:
-        raise TraceError(f"Its table {table.name} has no start times, so it is no nsys export; export it again.")
-    query = select(table, columns, ("text",) if frame == "ranges" else ())
-    return query.where(table.c["eventType"].in_(_NVTX_RANGES)) if "eventType" in table.c else query
-
-
-def _read_tables(export: Export, source: Source, launch_shapes: bool) -> dict[str, pl.DataFrame]:
-    scans = []
-    for name, (frame, columns) in _TABLES.items():
-        if (table := export.table(name)) is not None:
-            query = _query(table, frame, columns, launch_shapes)
-            wanted = [*columns, *(["name_id"] if frame == "kernels" else [])]
-            scans += [(frame, wanted, scan) for scan in export.scans(name, query)]
+def _read_tables(source: Source, scans: list[Scan]) -> dict[str, pl.DataFrame]:
     parts = defaultdict(list)
     pool = ThreadPoolExecutor(min(available_cores(), 8))
     try:
-        for done, (frame, part) in enumerate(pool.map(lambda job: (job[0], _narrowed(job[2](), job[1])), scans), 1):
+        for done, (frame, part) in enumerate(pool.map(lambda one: (one.frame, _narrowed(one.read(), one.columns)), scans), 1):
             parts[frame].append(part)
             source.progress(done / len(scans))
     finally:
@@ -134,7 +95,7 @@ def _narrowed(rows: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
     rows = rows.with_columns(pid=packed // (1 << 24) % (1 << 24))
     if "thread" in rows:
         rows = rows.with_columns(tid=packed % (1 << 24))
-    small = [name for name in ("pid", "tid", "device", "stream", "name_id", *_SHAPE) if name in rows]
+    small = [name for name in ("pid", "tid", "device", "stream", "name_id", *LAUNCH_SHAPE) if name in rows]
     rows = rows.drop("thread", "process", strict=False).with_columns(pl.col(small).cast(pl.Int32, strict=False))
     if "correlation" in rows:
         rows = rows.with_columns(pl.col("correlation").cast(pl.UInt32, strict=False))
@@ -161,23 +122,21 @@ def _copies(rows: pl.DataFrame, _: Strings) -> pl.DataFrame:
     )
 
 
-def _ranges(rows: pl.DataFrame, strings: Strings) -> pl.DataFrame:
-    registered = strings.of(rows["name_id"]).cast(pl.String)
-    text = pl.coalesce(pl.col("text") if "text" in rows else None, registered, pl.lit(""))
-    return rows.with_columns(
-        name=text.str.replace(_OPERATOR_SUFFIX, "").cast(pl.Categorical),
-        from_torch=text.str.contains(_OPERATOR_SUFFIX),
-        has_gradient=text.str.contains(", seq = ", literal=True),
-    ).drop("text", strict=False)
-
-
-def _split_operators(ranges: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """`emit_nvtx` writes operators and `record_function` alike as ranges with an `op_id`."""
-    names = Named(ranges.select(pl.col("name").unique()))
-    operator_names, aten_names = (names.matching(pattern)["name"].implode() for pattern in (_OPERATOR, "^aten::"))
-    name = pl.col("name")
-    is_operator = name.is_in(aten_names) | pl.col("has_gradient") | (pl.col("from_torch") & name.is_in(operator_names))
-    return ranges.filter(~is_operator), ranges.filter(is_operator).with_columns(kind=pl.lit("operator"))
+def _syncs(rows: pl.DataFrame, events: pl.DataFrame | None) -> pl.DataFrame:
+    """An event's id is used again and again, so without `eventSyncId` a wait is for its latest record."""
+    kinds = {1: "event", 2: "stream_wait", 3: "stream", 4: "device"}
+    rows = rows.with_columns(_SYNC_KIND.replace_strict(kinds, default=None, return_dtype=pl.String))
+    if events is None or events.is_empty():
+        return rows
+    keys = ["pid", "event", *(["use"] if events["use"].count() and rows["use"].count() else [])]
+    events = events.select(*keys, event_stream="stream", event_correlation="correlation").drop_nulls()
+    return rows.drop_nulls("correlation").sort("correlation").join_asof(
+        events.sort("event_correlation"),
+        left_on="correlation",
+        right_on="event_correlation",
+        by=keys,
+        check_sortedness=False,
+    )
 
 
 def _memory(rows: pl.DataFrame, _: Strings) -> pl.DataFrame:
@@ -196,6 +155,6 @@ _FINISH: dict[str, Callable[[pl.DataFrame, Strings], pl.DataFrame]] = {
     "copies": _copies,
     "memsets": lambda rows, _: rows.with_columns(name=pl.lit("Memset (Device)")),
     "graphs": lambda rows, _: rows.with_columns(name=pl.lit("CUDA graph")),
-    "ranges": _ranges,
+    "os_calls": _named,
     "memory": _memory,
 }

@@ -4,13 +4,12 @@ import re
 
 import sqlalchemy as sa
 
+from traceql.model.metadata import Metadata
 from traceql.readers.nsys.tables import ROWID, Export
-from traceql.model.recording import Metadata
+from traceql.vocabulary.files import RANK_VARIABLES, WORLD_SIZE_VARIABLES
 from traceql.vocabulary.messages import about_gpu_tracing
 
-_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-_WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
-_VARIABLE = re.compile(rf"""(?:^|[;\n\0])({"|".join(_RANK + _WORLD_SIZE)})="?(\d{{1,9}})"?(?=$|[;\n\0])""")
+_VARIABLE = re.compile(rf"""(?:^|[;\n\0])({"|".join(RANK_VARIABLES + WORLD_SIZE_VARIABLES)})="?(\d{{1,9}})"?(?=$|[;\n\0])""")
 
 
 def read_metadata(export: Export) -> Metadata:
@@ -29,8 +28,8 @@ def read_metadata(export: Export) -> Metadata:
     return Metadata(
         format="nsys",
         origin_ns=started[0][0] if started and isinstance(started[0][0], int) else None,
-        rank=next((numbers[name] for name in _RANK if name in numbers), None),
-        world_size=next((numbers[name] for name in _WORLD_SIZE if name in numbers), None),
+        rank=next((numbers[name] for name in RANK_VARIABLES if name in numbers), None),
+        world_size=next((numbers[name] for name in WORLD_SIZE_VARIABLES if name in numbers), None),
         gpus=sorted({str(name) for (name,) in gpus if name}),
         gpu_visible=True if gpus else None,
         gpu_traced="Cuda" in traced if traced else None,

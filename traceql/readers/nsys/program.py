@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from traceql.system.directories import cache_directory
 from traceql.model.errors import TraceError
-from traceql.readers.limits import NSYS_EXPORT_SECONDS
 from traceql.model.wording import shorten
+from traceql.readers.limits import NSYS_EXPORT_SECONDS
+from traceql.system.directories import cache_directory
 
 GET_NSYS = "install Nsight Systems (developer.nvidia.com/nsight-systems) and put nsys on PATH or in TRACEQL_NSYS"
 
@@ -27,7 +27,7 @@ def exported(report: Path) -> Iterator[Path]:
     """A temporary export. It holds the job's environment, so only the frames read from it are ever kept."""
     try:
         cache_directory().mkdir(parents=True, exist_ok=True, mode=0o700)
-        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=cache_directory())
+        scratch = tempfile.TemporaryDirectory(prefix=".export-traceql-", dir=cache_directory())
     except OSError:
         scratch = tempfile.TemporaryDirectory(prefix="traceql-")
     with scratch as directory:

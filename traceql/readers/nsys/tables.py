@@ -111,7 +111,8 @@ class Export:
 
 def _types(query: Query) -> pl.Schema:
     columns = query.selected_columns.items()
-    return pl.Schema({name: pl.String() if isinstance(c.type, sa.Text) else pl.Int64() for name, c in columns})
+    types = {sa.Text: pl.String(), sa.Float: pl.Float64()}
+    return pl.Schema({name: types.get(type(column.type), pl.Int64()) for name, column in columns})
 
 
 def select(table: sa.TableClause, integers: dict[str, str], texts: tuple[str, ...] = ()) -> Query:

@@ -1,0 +1,1 @@
+"""What the GPU's time buys: operators against the roofline, modules and lines of code, and memory."""

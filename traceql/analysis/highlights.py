@@ -1,0 +1,103 @@
+"""The few facts about cost that a report leads with. `check` does without them."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.cost import code
+from traceql.analysis.cost.operators import operator_totals, peaks_of, priced_calls, step_flops
+from traceql.analysis.intervals import LENGTH
+from traceql.analysis.replay.replay import affordable_replay
+from traceql.analysis.steps.columns import DURATION
+from traceql.analysis.steps.host_time import occupations
+from traceql.analysis.steps.process import Process, median_ns
+from traceql.analysis.steps.timed import TimedProcess
+from traceql.analysis.steps.traced import TracedProcess
+from traceql.analysis.tables.time import phase_totals, timer_totals
+from traceql.analysis.trace import Analysis
+from traceql.model.digest import ProcessDetail
+from traceql.model.recording import shapes_in
+from traceql.model.summary import Gap, OperatorTotal, ServingPhase, Share, TimerTotal, TraceSummary
+from traceql.model.wording import percent
+
+_LONG_GAP = 0.1  # of the judged time
+_MOST_PHASES = 12
+_MOST_GRAPH_SHARE = 0.2  # of GPU time may be in unmatched graphs before that is said
+
+
+def add_to(summary: TraceSummary, details: list[ProcessDetail], analysis: Analysis, top: int) -> None:
+    main, peaks = analysis.main, peaks_of(analysis.meta.gpus, analysis.settings)
+    for process, detail in zip(analysis.traced, details, strict=False):
+        flops, detail.mfu = step_flops(process, peaks)
+        if process is main:
+            summary.flops, summary.mfu = flops, detail.mfu
+    summary.serving = list(_serving(main))
+    if isinstance(main, TimedProcess):
+        phases = phase_totals(main).head(_MOST_PHASES)
+        summary.phases = [Share(*row) for row in phases.select("name", "total_ns", "share").rows()]
+        if analysis.meta.times_calls:
+            timers = timer_totals(main).head(_MOST_PHASES).select(TimerTotal.__struct_fields__)
+            summary.timers = [TimerTotal(*row) for row in timers.cast({pl.Float64: pl.Int64}).rows()]
+    if not isinstance(main, TracedProcess) or not main.activity.has_launched_work:
+        return
+    if main.has_steps and (replay := affordable_replay(main, main.typical)):
+        summary.held_by = replay.holders(replay.unchanged)
+    summary.longest_gap = _longest_gap(main)
+    if main.tree.code["operator"].count():
+        records = main.tree.records
+        records = records.filter(main.belongs(records, main.judged))
+        modules, functions = code.by_module(records).head(top), code.by_function(records).head(top)
+        summary.top_modules = [Share(*row) for row in modules.select("name", "self_ns", "share").rows()]
+        place = pl.format("{}({}): {}", "file", "line", "name")
+        summary.top_functions = [Share(*row) for row in functions.select(place, "total_ns", "share").rows()]
+        total = max(intervals.length(records), 1)
+        operators = operator_totals(priced_calls(records, peaks)).head(top)
+        summary.top_operators = [
+            OperatorTotal(name, shapes_in(dims), ns, ns / total, *rest)
+            for name, dims, ns, *rest in operators.select("name", "input_dims", "total_ns", "tflops_per_s", "bound", "efficiency").rows()
+        ]
+    summary.hints = list(_hints(analysis, main))
+
+
+def _serving(process: Process) -> Iterator[ServingPhase]:
+    for phase, steps in process.alike.items():
+        if phase and process.has_steps:
+            counted = steps.drop_nulls("tokens")
+            rate = counted.select(pl.sum("tokens") / DURATION.sum() * 1e9).item() if counted.height else None
+            requests = steps["requests"].quantile(0.5)
+            yield ServingPhase(phase, steps.height, median_ns(steps) or 0, None if requests is None else round(requests), rate)
+
+
+def _longest_gap(process: TracedProcess) -> Gap | None:
+    """Only one that stands out: a loop that idles in every step has other words for that."""
+    judged = process.time_of(process.judged)
+    first, last = intervals.hull(judged) or (0, 0)
+    least = max(_LONG_GAP * intervals.length(judged), 1e6)
+    long = process.gaps.lazy().filter(LENGTH >= least, pl.col("end_ns") > first, pl.col("start_ns") < last).collect()
+    gaps = intervals.intersect(long.select("start_ns", "end_ns"), judged).filter(LENGTH >= least)
+    if gaps.is_empty() or (process.has_steps and gaps.height >= process.judged.height > 1):
+        return None
+    gap = gaps.top_k(1, by=LENGTH)
+    name, share = next(iter(occupations(process, gap)), (None, 0.0))
+    length = intervals.length(gap)
+    return Gap(gap["start_ns"][0], length, name if share >= 0.25 else None, round(length * share))
+
+
+def _hints(analysis: Analysis, process: TracedProcess) -> Iterator[str]:
+    """What would let traceql say more."""
+    activity, match = process.activity, process.tree.graph_match
+    unmatched = activity.gpu[match.replayed.filter(~match.replayed.is_in(match.matched["row"].implode()))]
+    share = intervals.length(unmatched) / max(intervals.length(activity.gpu), 1)
+    if unmatched.height and (analysis.graph_trace or process.tree.graphs_built):
+        yield f"{unmatched.height:,} kernels of CUDA graphs match no graph that was seen being built, so their operators are unknown."
+    elif share > _MOST_GRAPH_SHARE:
+        yield f"{percent(share)} of GPU time is in CUDA graphs; for their operators, pass --graph-trace a trace of the graphs being built."
+    elif analysis.graph_trace and match.replayed.is_empty():
+        yield "It replays no CUDA graph's kernels, so --graph-trace adds nothing."
+    elif "operator" in activity.op_kinds or analysis.graph_trace:
+        has_shapes = bool(activity.ops.frame["input_dims"].count() or process.tree.code["input_dims"].count())
+        options = analysis.recording.traits.options
+        missing = [*[options[0]] * (not has_shapes), *[options[1]] * ("python" not in activity.op_kinds)]
+        if missing := [option for option in missing if option]:
+            yield f"Record with {' and '.join(missing)}."

@@ -1,0 +1,156 @@
+"""Build the graph of consecutive steps, such that replaying it unchanged gives the recorded times."""
+
+from bisect import bisect_right, insort
+
+import polars as pl
+
+from traceql.analysis.replay.events import Call, Events, Record, events_of
+from traceql.analysis.replay.graph import Edge, Graph, Node, Role
+from traceql.analysis.replay.waits import SKEW_NS, Done, Waits
+from traceql.analysis.steps.traced import TracedProcess
+
+_SYNCS = ("device_sync", "event_sync", "stream_sync")
+_MARKERS = -1  # the thread that the markers are put on
+_USUAL_DEPTH = 1024  # of the launch queue, where the trace never fills it
+_LEAST_DEPTH = 8
+
+
+def build_graph(process: TracedProcess, steps: pl.DataFrame) -> Graph:
+    """`steps` have the times that `TracedProcess.steps` has."""
+    return _Builder(events_of(process, steps), steps, process.threads, ends_with_copies=not process.has_steps).graph
+
+
+class _Builder:
+    def __init__(self, events: Events, steps: pl.DataFrame, threads: list[int] | None, *, ends_with_copies: bool) -> None:
+        self.graph = Graph()
+        self._usual, self._waits, self._threads = events.usual, Waits(events), threads
+        self._step_ends = steps["end_ns"].to_list()
+        self._ends_with_copies = ends_with_copies
+        self._step = -1
+        self._work: list[dict[object, int]] = [{} for _ in self._step_ends]  # each step's last record on each stream
+        self._latest: dict[int | None, Done] = {}  # each thread's last call
+        self._foreground: dict[int | None, Done] = {}
+
+        starts = [*steps["host_start_ns"], steps["host_start_ns"][-1] + steps["host_ns"][-1]]
+        self._begin = self._fixed(steps["start_ns"][0])
+        self._foreground[_MARKERS] = self._fixed(starts[0])
+        self._queue: list[Done] = []  # the last record of each launch, by its end
+        for stream, ends in events.earlier.items():
+            for end in ends[-2 * _USUAL_DEPTH :]:
+                self._waits.note_record(None, stream, done := self._fixed(end))
+                insort(self._queue, done)
+        self._depth = self._queue_depth(events.calls)
+        markers = [Call(time, time, _MARKERS, "", "marker") for time in starts]
+        for call in sorted([*markers, *events.calls], key=lambda call: call.start):
+            self._add(call)
+        self.graph.ends.append(self._begin.node)
+        for step, end in enumerate(self._step_ends):
+            sources = (self.graph.ends[-1], self.graph.markers[step + 1], *self._work[step].values())
+            self.graph.ends.append(self.graph.add(Node(Role.STEP_END, step, end, end, list(map(Edge, sources)))))
+
+    def _fixed(self, time: float) -> Done:
+        return Done(time, self.graph.add(Node(Role.EARLIER, -1, time, time, [], cost=time, kind="wait")))
+
+    def _queue_depth(self, calls: list[Call]) -> int:
+        """How many launches the queue holds: the most that were ever outstanding, if slow launches came just then."""
+        ends, seen = [done.end for done in self._queue], []
+        for call in (call for call in calls if call.records):
+            if call.kind == "backlog":
+                ends = sorted([*ends, *(record.end for record in call.records)])
+                continue
+            outstanding = len(ends) - bisect_right(ends, call.start)
+            freed = bisect_right(ends, call.end + SKEW_NS) > len(ends) - outstanding
+            seen.append((outstanding, freed and self._is_slow(call) and call.records[0].extends_step))
+            insort(ends, max(record.end for record in call.records))
+        most = max((outstanding for outstanding, _ in seen), default=0)
+        blocked = sorted(outstanding for outstanding, is_blocked in seen if is_blocked and outstanding >= 0.8 * most)
+        return blocked[len(blocked) // 2] if most >= _LEAST_DEPTH and len(blocked) > 1 else max(_USUAL_DEPTH, most + 1)
+
+    def _is_slow(self, call: Call) -> bool:
+        return call.end - call.start > 3 * self._usual.launch + SKEW_NS
+
+    def _node(self, role: Role, start: float, end: float, edges: list[Edge], **fields: object) -> Done:
+        """It costs what is left between its last edge and `end`."""
+        node = Node(role, self._step, start, end, edges, cost=end - start, **fields)  # type: ignore[arg-type]
+        return Done(end, self.graph.add(node))
+
+    def _add(self, call: Call) -> None:
+        if call.kind == "backlog":
+            for record in call.records:
+                insort(self._queue, self._record(call, record, self._begin))
+            return
+        # Threads that hand over to each other, as the main one and autograd's do, make one chain.
+        own = self._latest.get(call.tid)
+        over = [done for done in (*self._foreground.values(), *([own] if own else [])) if done.end <= call.start]
+        previous = max(over)
+        edges = [Edge(previous.node), *([Edge(own.node, min(call.start - own.end, 0))] if own and own != previous else [])]
+        done = self._node(Role.HOST, previous.end, call.start, edges)
+        if call.kind == "marker":
+            self._step = min(self._step + 1, len(self._work) - 1)
+            done = self._node(Role.MARKER, call.start, call.end, [Edge(done.node)])
+            self.graph.markers.append(done.node)
+        elif call.records:
+            done = self._launch(call, done)
+        elif call.kind in _SYNCS:
+            done = self._return(call, done, self._waits.before_return(call, self._usual.most_latency))
+        else:
+            self._waits.note_call(call)
+            done = self._node(Role.ISSUE, call.start, call.end, [Edge(done.node)], kind="launch", name=call.name)
+        self._latest[call.tid] = done
+        if self._threads is None or call.tid in (_MARKERS, *self._threads):
+            self._foreground[call.tid] = done
+
+    def _launch(self, call: Call, host: Done) -> Done:
+        first, edges, start, end = call.records[0], [Edge(host.node)], float(call.start), float(call.end)
+        is_copy = first.kind == "copy"
+        blocks = is_copy and (call.kind == "copy" or first.is_pageable or call.end - first.start > self._usual.most_latency)
+        blocks &= call.end + SKEW_NS >= (first.start if first.is_upload else first.end)
+        if blocks:
+            previous = self._waits.last.get(first.stream)
+            stages = first.is_upload and (previous is None or previous.end <= call.start)  # it copies to a pinned buffer first
+            end = max(start, min(first.start, call.end, call.end if stages else start + self._usual.launch))
+        elif len(self._queue) >= self._depth:
+            # With the queue full, a launch waits until an earlier one is over.
+            freed = self._queue[-self._depth]
+            if self._is_slow(call) and len(self._queue) - bisect_right(self._queue, (call.start, 0)) >= 0.8 * self._depth:
+                freed = self._queue[max(bisect_right(self._queue, (call.end + SKEW_NS, 0)) - 1, 0)]
+            if freed.end <= call.end + SKEW_NS:
+                start = max(start, end - self._usual.launch) if freed.end > call.start else start
+                edges.append(Edge(freed.node, start - freed.end if freed.end > call.start else 0))
+        issue = self._node(Role.ISSUE, start, end, edges, kind="launch", name=call.name)
+        records = [self._record(call, record, issue) for record in call.records]
+        insort(self._queue, max(records))
+        return self._return(call, issue, records[-1:]) if blocks else issue
+
+    def _return(self, call: Call, host: Done, awaited: list[Done]) -> Done:
+        if host.end < self._begin.end <= call.end + SKEW_NS:  # it sat out the backlog
+            awaited = [*awaited, self._begin]
+        edges = [Edge(host.node), *(Edge(done.node, min(call.end - done.end, 0)) for done in awaited)]
+        ready = min(max([host.end, *(done.end for done in awaited)]), call.end)
+        return self._node(Role.RETURN, ready, call.end, edges, kind="host" if "Free" in call.name else "wait", name=call.name)
+
+    def _record(self, call: Call, record: Record, issue: Done) -> Done:
+        usual, waits, start = self._usual, self._waits, record.start
+        previous = waits.last.get(record.stream)
+        after = [*([previous] if previous else []), *waits.before_record(call, record)]
+        if start >= self._begin.end and (previous is None or previous.end < self._begin.end):
+            after.append(self._begin)
+
+        def edges_to(sources: list[Done]) -> list[tuple[float, Edge]]:
+            delays = [(issue, usual.latency, "launch"), *((done, usual.between, "wait") for done in sources)]
+            return [(done.end + delay, Edge(done.node, min(delay, start - done.end), kind)) for done, delay, kind in delays]
+
+        timed = edges_to(after)
+        if start - max(ready for ready, _ in timed) > max(usual.latency, 2 * SKEW_NS) and (other := waits.just_before(start)):
+            timed = edges_to([*after, other] if other not in after and other.end > issue.end else after)
+        ready, binding = max(timed)
+        excess, edges = max(start - ready, 0), [edge for _, edge in timed]
+        if 0 < excess <= usual.most_latency:  # ordinary jitter belongs to the edge that was the last
+            edges[edges.index(binding)], excess = binding._replace(delay=binding.delay + excess), 0
+        done = self._node(Role.RECORD, start, record.end, edges, hold=excess, kind=record.kind, row=record.row, stream=record.stream)
+        waits.note_record(call.tid, record.stream, done)
+        if (record.extends_step or self._ends_with_copies) and record.end <= self._step_ends[self._step]:
+            latest = self._work[self._step].get(record.stream)
+            if latest is None or self.graph.nodes[latest].end <= record.end:
+                self._work[self._step][record.stream] = done.node
+        return done

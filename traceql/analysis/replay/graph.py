@@ -1,0 +1,51 @@
+"""The graph that is replayed. A node starts when its last edge lets it, then waits for `hold`, then runs for `cost`."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Role(IntEnum):
+    EARLIER = 0  # what was under way before the first replayed step; it ends at a fixed time
+    HOST = 1  # the host's work between two calls
+    ISSUE = 2  # a call hands work over
+    RETURN = 3  # a blocking call returns
+    RECORD = 4
+    MARKER = 5
+    STEP_END = 6
+
+
+class Edge(NamedTuple):
+    """From the end of `source`. A negative delay is an overlap, and shrinks with the source."""
+
+    source: int
+    delay: float = 0
+    kind: str = "wait"
+
+
+@dataclass(slots=True)
+class Node:
+    role: Role
+    step: int
+    start: float  # as recorded
+    end: float
+    edges: list[Edge]
+    cost: float = 0
+    hold: float = 0  # recorded time that no edge explains
+    kind: str = "host"
+    name: str | None = None
+    row: int | None = None  # of a record, in `activity.gpu`
+    stream: object = None
+
+
+@dataclass
+class Graph:
+    """Every edge comes from an earlier node."""
+
+    nodes: list[Node] = field(default_factory=list)
+    markers: list[int] = field(default_factory=list)  # where each pass begins, and where the last ends
+    ends: list[int] = field(default_factory=list)  # where the first step begins, and where each ends
+
+    def add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1

@@ -1,0 +1,71 @@
+"""Run a graph, and walk back along what held each node up."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from traceql.analysis.replay.graph import Edge, Graph, Node, Role
+
+
+class Plan(NamedTuple):
+    """A graph's costs, holds and edges after a change."""
+
+    costs: list[float]
+    holds: list[float]
+    edges: list[list[Edge]]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Plan":
+        nodes = graph.nodes
+        return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes])
+
+
+class Piece(NamedTuple):
+    step: int
+    kind: str
+    start: float
+    end: float
+    node: Node
+    is_own: bool  # the node's own work, rather than a delay before it
+
+
+class Run:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan = graph, plan
+        self.ends: list[float] = []
+        self._ready: list[float] = []
+        self._binding: list[Edge | None] = []
+
+    def advance(self, stop: int | None = None) -> "Run":
+        """Up to the node `stop`, or to the end."""
+        nodes, (costs, holds, edges), ends = self.graph.nodes, self.plan, self.ends
+        for index in range(len(ends), len(nodes) if stop is None else stop):
+            ready, binding = 0.0, None
+            for edge in edges[index]:
+                source, delay, _ = edge
+                if delay < 0 and (recorded := nodes[source].cost) and nodes[source].role:
+                    delay *= costs[source] / recorded
+                if binding is None or ends[source] + delay > ready:
+                    ready, binding = ends[source] + delay, edge
+            self._ready.append(ready)
+            self._binding.append(binding)
+            ends.append(ready + holds[index] + costs[index])
+        return self
+
+    def between(self, nodes: list[int]) -> list[float]:
+        return [self.ends[later] - self.ends[earlier] for earlier, later in pairwise(nodes)]
+
+    def path(self, step: int) -> Iterator[Piece]:
+        """The pieces that tile a step, from its end backwards."""
+        index, floor = self.graph.ends[step + 1], self.ends[self.graph.ends[step]]
+        now = self.ends[index]
+        while now > floor:
+            node, edge, ready = self.graph.nodes[index], self._binding[index], self._ready[index]
+            reaches = [(floor if edge is None else ready + self.plan.holds[index], node.kind, node.role != Role.EARLIER)]
+            if edge is not None:
+                reaches += [(ready, "wait", False), (self.ends[edge.source], edge.kind, False)]
+                index = edge.source
+            for start, kind, is_own in reaches:
+                if (start := max(start, floor)) < now:
+                    yield Piece(step, kind, start, now, node, is_own)
+                    now = start

@@ -1,0 +1,95 @@
+"""What the host was doing, where that has a name: sleep, wake, weight sync, data loading."""
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.intervals import END, START
+from traceql.analysis.tree.activity import Activity
+from traceql.model.names import Named, any_of
+from traceql.vocabulary import host
+
+ROLE = pl.col("role")
+NAMED_ROLES = ("sleep", "wake", "offload", "weight_sync", "data")
+PART_ROLES = {"weight_sync": ["weight_sync"], "offload": ["sleep", "wake", "offload", "cpu_optimizer"], "data": ["data"]}
+
+
+def foreground_threads(activity: Activity, marker_tid: int | None) -> list[int] | None:
+    """The marker's thread and those that launch a fair share, such as autograd's. None means all."""
+    launches = activity.launch_calls["tid"].value_counts()
+    threads: list[int] = launches.filter(pl.col("count") >= pl.col("count").sum() / 10)["tid"].to_list()
+    return (threads if marker_tid is None else [marker_tid, *threads]) or None
+
+
+def on_threads(rows: pl.DataFrame, threads: list[int] | None) -> pl.DataFrame:
+    return rows if threads is None else rows.filter(pl.col("tid").is_in(threads))
+
+
+def find_activities(activity: Activity, threads: list[int] | None) -> pl.DataFrame:
+    """Rows of `role`, `name`, `start_ns` and `end_ns`."""
+    patterns = {role: activity.lexicon.pattern(role) for role in NAMED_ROLES}
+    named = Named(on_threads(activity.annotations(any_of(patterns.values()), unless=host.PAUSE), threads))
+    found = {role: named.matching(pattern) for role, pattern in patterns.items()}
+    if found["wake"].is_empty() and found["sleep"].height:
+        # A range called "sleep" is often a plain pause. With no wake to answer it, it must be seen to move memory.
+        moves = activity.api_calls.matching(any_of((host.COPY_CALL, host.UNMAP_CALL)))["start_ns"]
+        moves = pl.concat([moves, activity.records("copies")["start_ns"]])
+        is_plain = pl.col("name").cast(pl.String).str.contains(r"(?i)(^|\W)sleep( ##)?$")
+        found["sleep"] = found["sleep"].filter(~is_plain | (intervals.count_in(moves, found["sleep"].fill_null(0)) > 0))
+    found["data"] = _for_training(activity, found["data"])
+    found["cpu_optimizer"] = on_threads(_optimizers_on_cpu(activity), threads)
+    rows = (rows.select("name", START, END, role=pl.lit(role)) for role, rows in found.items())
+    return pl.concat(rows).drop_nulls()
+
+
+def _optimizers_on_cpu(activity: Activity) -> pl.DataFrame:
+    """Optimizer steps that launch nothing, in a process that does launch."""
+    steps = activity.annotations(host.OPTIMIZER_STEP).drop_nulls()
+    if activity.launch_calls.is_empty() or activity.frames["kernels"].is_empty():
+        return steps.clear()
+    launches = intervals.count_in(activity.launch_calls["start_ns"], steps) if steps.height else pl.lit(1)
+    return pl.concat([steps.filter(launches == 0), activity.annotations(host.CPU_OPTIMIZER)])
+
+
+def _for_training(activity: Activity, fetches: pl.DataFrame) -> pl.DataFrame:
+    """Without an evaluation's: batch after batch that runs through the model and is never followed by a backward."""
+    if fetches.height < 3 or not activity.ops.has(host.BACKWARD_OP):
+        return fetches
+    outer = intervals.union(fetches)
+    following = outer.select(start_ns=END, end_ns=START.shift(-1, fill_value=2**62))
+    forward, backward = (
+        intervals.count_in(activity.ops.matching(pattern, columns=["start_ns"])["start_ns"], following) > 0
+        for pattern in (host.MATRIX_OP, host.BACKWARD_OP)
+    )
+    use = pl.DataFrame({"trains": backward, "is_used": forward | backward})
+    use = use.with_columns(pl.when("is_used").then("trains").backward_fill().fill_null(True))
+    evaluates = use.select(~pl.col("trains") & (pl.sum("is_used").over(pl.col("trains").rle_id()) > 1)).to_series()
+    return fetches.filter(~evaluates.gather(intervals.containing(outer, fetches["start_ns"])).fill_null(False))
+
+
+def collective_waits(activity: Activity, threads: list[int] | None) -> pl.DataFrame:
+    """When a collective ran on the CPU, and the foreground ran no operator of its own."""
+    if not activity.ranges.has(host.HOST_COLLECTIVE):
+        return intervals.EMPTY
+    working = on_threads(activity.ops.matching("^aten::", columns=["start_ns", "end_ns", "tid"]), threads)
+    return intervals.subtract(intervals.union(activity.ranges.matching(host.HOST_COLLECTIVE)), intervals.union(working))
+
+
+def role_set(activities: pl.DataFrame, roles: list[str]) -> pl.DataFrame:
+    """When one of the roles was the innermost. Data loading ranks below the others, so it hides none."""
+    if not activities["role"].is_in(roles).any():
+        return intervals.EMPTY
+    rows = activities.filter((ROLE == "data") == ("data" in roles))
+    edges = pl.concat([rows["start_ns"], rows["end_ns"]]).unique().sort()
+    pieces = pl.DataFrame({"start_ns": edges, "end_ns": edges.shift(-1)})
+    return intervals.union(pieces.filter(intervals.innermost(rows, edges)["role"].is_in(roles)))
+
+
+def remapping_calls(activity: Activity, windows: pl.DataFrame, threads: list[int] | None) -> pl.DataFrame:
+    """Pinning and virtual-memory calls in windows that both unmap and map: sleep and wake without a range."""
+    if not activity.api_calls.has(host.UNMAP_CALL) or not activity.api_calls.has(host.MAP_CALL):
+        return intervals.EMPTY
+    unmaps, maps = (activity.api_calls.matching(pattern) for pattern in (host.UNMAP_CALL, host.MAP_CALL))
+    unmapping, mapping = (intervals.count_in(calls["start_ns"], windows) > 0 for calls in (unmaps, maps))
+    threads = threads and [*threads, *unmaps["tid"].unique(), *maps["tid"].unique()]
+    calls = on_threads(activity.api_calls.matching(host.PIN_OR_MAP_CALL), threads)
+    return intervals.intersect(intervals.union(calls), intervals.union(windows.filter(unmapping & mapping)))

@@ -1,0 +1,115 @@
+"""Tables of which code costs the GPU's time."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceql.analysis.cost import code
+from traceql.analysis.cost.operators import operator_totals, peaks_of, priced_calls
+from traceql.analysis.intervals import END, START
+from traceql.analysis.steps.traced import TracedProcess
+from traceql.analysis.tables.gpu import COUNT, TIME, TOTALS, totals
+from traceql.analysis.tables.table import table
+from traceql.analysis.trace import Analysis
+from traceql.model.columns import added_in, integer, number, text
+from traceql.model.frames import INPUT_DIMS, INPUT_TYPES
+
+_SHARE = number("Of all GPU records' time")
+_SELF, _WITH_CHILDREN = integer("Time of what it launched itself"), integer("The same, with its children")
+
+
+def _records(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    if analysis.traced:
+        yield pl.concat((process.tree.records for process in analysis.traced), how="vertical_relaxed")
+
+
+@table({"name": text("The operator; null for what none launched")} | TOTALS)
+def gpu_by_operator(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """the innermost operator around a launch"""
+    return (totals(records.with_columns(name="operator"), "name") for records in _records(analysis))
+
+
+def _in_ranges(process: TracedProcess) -> pl.DataFrame:
+    gpu, ranges = process.activity.gpu, process.tree.ranges
+    # Backward runs on a thread of its own, inside the main thread's range.
+    main = pl.repeat(process.markers.tid if process.markers else process.pid, gpu.height, dtype=pl.Int64, eager=True)
+    own, around = (ranges.value_at("name", tids, gpu["launch_ns"]) for tids in (process.activity.of_launch("tid"), main))
+    return gpu.select(START, END, name=own.fill_null(around))
+
+
+@table({"name": text("The range; null for what none launched")} | TOTALS)
+def gpu_by_range(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """the innermost range around a launch"""
+    if analysis.traced:
+        yield totals(pl.concat(map(_in_ranges, analysis.traced)), "name")
+
+
+@table(
+    added_in(
+        "0.2",
+        name=text("The class"),
+        count=integer("GPU records that it launched itself"),
+        self_ns=_SELF,
+        total_ns=_WITH_CHILDREN,
+        share=number("`self_ns` over all GPU records' time"),
+    )
+)
+def gpu_by_module(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a class of `nn.Module`, forward and backward; it needs `with_stack`"""
+    return map(code.by_module, _records(analysis))
+
+
+@table(
+    added_in(
+        "0.2",
+        path=text("The classes from the outermost down to this one"),
+        name=text("The class"),
+        depth=integer("0 for the outermost"),
+        count=integer("GPU records that it launched itself"),
+        self_ns=_SELF,
+        total_ns=_WITH_CHILDREN,
+        share=number("`total_ns` over all GPU records' time"),
+    )
+)
+def module_tree(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a class at one place in the model, parents before their children"""
+    return map(code.module_tree, _records(analysis))
+
+
+@table(
+    added_in(
+        "0.2",
+        file=text("Its file"),
+        line=integer("The line of its `def`"),
+        name=text("The function"),
+        count=COUNT,
+        total_ns=TIME,
+        share=_SHARE,
+    )
+)
+def gpu_by_function(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """the innermost Python function outside torch around a launch; it needs `with_stack`"""
+    return map(code.by_function, _records(analysis))
+
+
+@table(
+    added_in(
+        "0.2",
+        name=text("The operator"),
+        input_dims=INPUT_DIMS,
+        input_types=INPUT_TYPES,
+        count=integer("Its calls, however many kernels each launched"),
+        total_ns=integer("The GPU time of what they launched"),
+        flops=integer("Over all those calls; null without a formula or shapes"),
+        bytes=integer("The least that they had to read and write"),
+        tflops_per_s=number("`flops` over `total_ns`"),
+        gb_per_s=number("`bytes` over `total_ns`"),
+        bound=text("`compute` or `memory`, whichever takes longer at the GPU's peaks"),
+        efficiency=number("The roofline's least time over `total_ns`; the cache can put a memory-bound row above 1"),
+    )
+)
+def operators(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """an innermost launching operator with one set of shapes; FLOPs need `record_shapes`"""
+    peaks = peaks_of(analysis.meta.gpus, analysis.settings)
+    if calls := [priced_calls(process.tree.records, peaks) for process in analysis.traced]:
+        yield operator_totals(pl.concat(calls))

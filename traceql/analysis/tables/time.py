@@ -1,0 +1,171 @@
+"""Tables of where the time goes: steps, phases, gaps, the critical path, and a log's requests."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.intervals import END, LENGTH, START
+from traceql.analysis.replay.replay import Replay
+from traceql.analysis.steps.columns import DURATION, STEP_COLUMNS
+from traceql.analysis.steps.gaps import HANDED
+from traceql.analysis.steps.host_time import doing_at
+from traceql.analysis.steps.process import Process
+from traceql.analysis.steps.timed import TimedProcess, elapsed, less
+from traceql.analysis.steps.traced import TracedProcess
+from traceql.analysis.tables.table import table
+from traceql.analysis.trace import Analysis
+from traceql.model.columns import added_in, integer, number, text
+from traceql.model.frames import DEVICE, PID
+
+_LONGEST_GAPS = 100
+_SPAN = {"start_ns": integer("Start"), "end_ns": integer("End"), "duration_ns": integer("`end_ns` - `start_ns`")}
+_GAP = (
+    _SPAN
+    | {"pid": PID, "device": DEVICE, "step": integer("The step in which it begins")}
+    | {
+        "range": text("The innermost range in the middle of it, on a thread that launches"),
+        "operator": text("Likewise, the operator"),
+        "python": text("Likewise, the Python call"),
+        "api_call": text("Likewise, the API call"),
+    }
+    | added_in(
+        "0.2",
+        os_call=text("Likewise, the call to the operating system"),
+        kind=text("`queued` or `starved`, whichever most of it is; null if the next record has no recorded launch"),
+        queued_ns=integer("How much of it is queued"),
+    )
+)
+
+
+@table(STEP_COLUMNS)
+def steps(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a step of one process"""
+    return (process.public_steps for process in analysis.processes)
+
+
+def phase_totals(process: Process) -> pl.DataFrame:
+    phases = process.loop_phases.group_by("name").agg(count=pl.len(), total_ns=DURATION.sum(), median_ns=DURATION.median().round())
+    share = pl.col("total_ns") / max(int(process.working["duration_ns"].sum()), 1)
+    return phases.with_columns(share=share, pid=pl.lit(process.pid, pl.Int64)).sort(-pl.col("total_ns"), "name")
+
+
+@table(
+    added_in(
+        "0.2",
+        name=text("`forward`, `backward`, `optimizer`, `data`, ...; for a log, an outermost timer"),
+        count=integer("Working steps that have it"),
+        total_ns=integer("Its time in those steps; in a trace, until the work that it launched ends"),
+        median_ns=integer("Its median time in one of them"),
+        share=number("Of the working steps' time"),
+        pid=PID,
+    )
+)
+def phases(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a phase of the loop; time in nested phases counts once"""
+    return (phase_totals(process) for process in analysis.processes if process.steps.height)
+
+
+def gaps_of(process: TracedProcess, most: int | None) -> Iterator[pl.DataFrame]:
+    windows = process.time_of(process.working.filter(~pl.col("lost"), ~pl.col("unrecorded")))
+    for device in process.activity.devices or [None]:
+        whole = process.gaps_on(device)
+        rows = intervals.intersect(whole.select(START, END), windows).with_columns(duration_ns=LENGTH)
+        rows = rows if most is None else rows.top_k(most, by=[DURATION, -START]).sort(-DURATION, START)
+        handed = whole["handed_ns"].gather(intervals.containing(whole, rows["start_ns"]))
+        rows = rows.with_columns(handed).with_columns(queued_ns=END - HANDED.clip(START, END))
+        is_queued = 2 * pl.col("queued_ns") > DURATION
+        yield rows.hstack(doing_at(process, rows.select(START + LENGTH // 2).to_series())).with_columns(
+            pid=pl.lit(process.pid, pl.Int64),
+            device=pl.lit(device, pl.Int64),
+            step=process.step_at(rows["start_ns"]),
+            kind=pl.when(is_queued).then(pl.lit("queued")).when(~is_queued).then(pl.lit("starved")),
+        )
+
+
+@table(_GAP)
+def gaps(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """one of the 100 longest stretches in working steps in which a GPU had no record"""
+    if pieces := [piece for process in analysis.traced for piece in gaps_of(process, _LONGEST_GAPS)]:
+        yield pl.concat(pieces).sort(-DURATION, START).head(_LONGEST_GAPS)
+
+
+@table(added_in("0.2", **_GAP))
+def all_gaps(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """any such stretch"""
+    return (piece for process in analysis.traced for piece in gaps_of(process, None))
+
+
+@table(
+    added_in(
+        "0.2",
+        step=integer("The replayed step; null where there are no steps"),
+        kind=text("`host`, `launch`, `compute`, `communication`, `copy` or `wait`"),
+        name=text("The kernel's label, the call, or what the host was doing"),
+        **_SPAN,
+        pid=PID,
+    )
+)
+def critical_path(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a piece of what holds up a replayed step; the pieces tile it"""
+    for process in analysis.traced:
+        if not (replay := Replay(process, process.typical)).obstacle:
+            path = replay.critical_path(replay.unchanged).with_columns(pid=pl.lit(process.pid, pl.Int64))
+            yield path if process.has_steps else path.drop("step")
+
+
+def timer_totals(process: TimedProcess) -> pl.DataFrame:
+    is_named_step = process.blocks.is_empty() or "step" in process.blocks["within"]  # else the reader made those rows
+    blocks = process.frames["timers"].cast({"name": pl.String}) if is_named_step else process.blocks
+    calls = blocks.group_by("name").agg(
+        count=pl.len(),
+        median_ns=DURATION.median().round(),
+        p99_ns=DURATION.quantile(0.99, "higher"),
+        median_first_item_ns=pl.col("first_item_ns").median().round(),
+    )
+    totals = elapsed(blocks, "name").rename({"duration_ns": "total_ns"})
+    return calls.join(totals, on="name").sort(-pl.col("total_ns"), "name")
+
+
+@table(
+    added_in(
+        "0.2",
+        name=text("The timer"),
+        count=integer("Its calls"),
+        total_ns=integer("Time in which at least one call was under way"),
+        median_ns=integer("The median call"),
+        p99_ns=integer("The 99th percentile"),
+        median_first_item_ns=integer("For a generator, the median time to its first item"),
+    )
+)
+def timers_by_name(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a timer of a log"""
+    return (timer_totals(process) for process in analysis.processes if isinstance(process, TimedProcess))
+
+
+@table(
+    added_in(
+        "0.2",
+        request=text("Its id"),
+        **_SPAN,
+        first_item_ns=integer("From its start to the first item of a generator"),
+        blocks=integer("Timed blocks that served it"),
+        slowest_block=text("The name that took most of its time, apart from blocks within that one"),
+        slowest_block_ns=integer("That time"),
+    )
+)
+def requests(analysis: Analysis) -> Iterator[pl.DataFrame]:
+    """a request of a timer log, the slowest first"""
+    if not isinstance(analysis.main, TimedProcess):
+        return
+    blocks = analysis.main.blocks.drop_nulls(["request", "start_ns"])
+    inside = blocks.drop_nulls("within").with_columns(name="within").join(blocks, on=["request", "name"], how="semi")
+    own = less(blocks, inside, "request").sort(DURATION, "name").group_by("request")
+    slowest = own.agg(slowest_block=pl.last("name"), slowest_block_ns=DURATION.last())
+    spans = blocks.group_by("request").agg(
+        START.min(),
+        end_ns=(START + DURATION).max(),
+        first_item_ns=(START + pl.col("first_item_ns")).min() - START.min(),
+        blocks=pl.len(),
+    )
+    yield spans.join(slowest, on="request").with_columns(duration_ns=LENGTH).sort(-DURATION, "request")

@@ -1,0 +1,48 @@
+"""GPU times that cannot be true: a record that overruns its stream, and a clock that is off."""
+
+import polars as pl
+
+from traceql.analysis.intervals import END, LENGTH, START
+
+_WILD = 10  # times the longest sound record of its name, or else of the trace
+_LEAST_NS = 1_000_000
+_MOST_SUSPECTS = 64
+_LANE = ("device", "stream")
+
+
+def impossible_rows(gpu: pl.DataFrame) -> pl.Series:
+    """The positions of records that last far beyond their like, while their stream goes on with later launches.
+
+    Neighbours overlap a little where a kernel may start early, and a graph's branches can share a stream's id.
+    """
+    suspects = gpu.lazy().with_row_index().filter(LENGTH >= _LEAST_NS).top_k(_MOST_SUSPECTS, by=LENGTH).collect()
+    if suspects.is_empty():
+        return suspects["index"]
+    spans = suspects.select(START, END).sort(START)
+    reach = spans.select(END.cum_max()).to_series()
+    started = spans["start_ns"].search_sorted(gpu["start_ns"], "left")
+    is_inside = (started > 0) & (gpu["end_ns"] < reach.gather((started.cast(pl.Int64) - 1).clip(lower_bound=0)))
+    inside = gpu.lazy().filter(is_inside).select(*_LANE, "launch", later_start=START, later_end=END).collect()
+    if inside.is_empty():
+        return suspects["index"].clear()
+    is_later = (pl.col("later_start") > START) & (pl.col("later_end") < END)
+    is_later &= pl.col("launch").is_not_null() & (pl.col("launch") != pl.col("launch_right"))
+    pairs = suspects.lazy().select("index", "launch", START, END, *_LANE).join(inside.lazy(), on=_LANE)
+    overrunning = suspects.join(pairs.filter(is_later).select("index").collect(), on="index", how="semi")
+    if overrunning.is_empty():
+        return overrunning["index"]
+    sound = gpu.lazy().with_row_index().join(overrunning.lazy(), on="index", how="anti")
+    usual = sound.group_by("name").agg(usual=LENGTH.max()).collect()
+    limit = _WILD * pl.col("usual").fill_null(usual["usual"].max())
+    return overrunning.join(usual, on="name", how="left").filter(LENGTH > limit)["index"].sort()
+
+
+def clock_offsets(gpu: pl.DataFrame, least_ns: float) -> dict[int | None, int]:
+    """For each device whose records clearly precede their launches, the least shift that restores the order."""
+    early = pl.col("launch_ns") - START
+    if (gpu.lazy().select(early.max()).collect().item() or 0) < least_ns:
+        return {}
+    # One record alone may be linked to the wrong call.
+    needed = pl.min_horizontal(3, (early.count() + 1) // 2)
+    devices = gpu.group_by("device").agg(offset=early.max(), is_clear=(early >= least_ns / 2).sum() >= needed)
+    return dict(devices.filter("is_clear", pl.col("offset") >= least_ns).sort("device").select("device", "offset").rows())

@@ -1,0 +1,60 @@
+"""The rules that say the same thing of different kernels: these could take less time."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from traceql.analysis.intervals import LENGTH
+from traceql.analysis.limits import NOTE_KERNEL_SHARE
+from traceql.analysis.replay.changes import Change
+from traceql.detectors._rule import Claim, Rule, Scope, Stage
+from traceql.model.wording import listing, percent, shorten
+
+_NAMED_SHARE = 0.15  # of the kernels' time that a second or third place needs to be named
+_PLACES = 3
+
+
+class Waste(NamedTuple):
+    """`kernels` have a `factor` by which the fix multiplies their time. `what` is the subject of "... take 30%"."""
+
+    kernels: pl.DataFrame
+    what: str
+    fix: str
+    assumption: str
+    host_time: pl.DataFrame | None = None  # that the fix saves too
+
+
+def kernel_note(find: Callable[[Scope, pl.DataFrame], Waste | None]) -> Rule:
+    """`find` gets the steady steps' kernels, as rows of `Tree.records` in the order of each stream."""
+
+    def check(scope: Scope) -> Iterator[Claim]:
+        if scope.traced is None or (kernels := scope.traced.kernels_of(scope.windows)).is_empty():
+            return
+        if (waste := find(scope, kernels)) is None:
+            return
+        wasted_ns, kernel_ns = (rows.select(LENGTH.sum()).item() for rows in (waste.kernels, kernels))
+        if not wasted_ns or wasted_ns < NOTE_KERNEL_SHARE(scope.limits) * kernel_ns:
+            return
+        modules, functions, operators = (_places(waste.kernels, column) for column in ("module", "function", "operator"))
+        line = [function.rpartition("/")[2] for function in functions[:1]] if len(modules) < 2 else []
+        place = listing(modules or ([] if line else operators)) + (" at " if modules and line else "") + "".join(line)
+        yield Claim(
+            message=f"{waste.what} take {percent(wasted_ns / kernel_ns)} of kernel time{f', in {place}' if place else ''}.",
+            evidence={"share": wasted_ns / kernel_ns, "kernel_ns": wasted_ns, "kernels": waste.kernels.height}
+            | {"modules": modules, "functions": functions, "operators": operators},
+            fix=scope.fix(None, waste.fix),
+            at_stake_ns=round(waste.kernels.select((LENGTH * (1 - pl.col("factor"))).sum()).item()),
+            remedy=Change(records=waste.kernels.select("row", "factor"), host_time=waste.host_time),
+            assumption=waste.assumption,
+        )
+
+    return Rule(stage=Stage.COST, severity="note", thresholds=(NOTE_KERNEL_SHARE,), process=check)
+
+
+def _places(kernels: pl.DataFrame, column: str) -> list[str]:
+    if not kernels[column].count():
+        return []
+    totals = kernels.group_by(pl.col(column).cast(pl.String)).agg(total=LENGTH.sum()).sort("total", column, descending=True)
+    large = totals.filter(pl.col("total") >= _NAMED_SHARE * pl.sum("total")).drop_nulls()
+    return [shorten(name, 120) for name in large[column].head(_PLACES)]

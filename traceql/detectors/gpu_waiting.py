@@ -1,0 +1,56 @@
+"""The GPU has work queued and does not run it: it waits for something that this trace does not show.
+
+A warning when queued time is a fifth of the steady step. Only waits longer than the launch latency count, so the
+microseconds between queued kernels do not. The host is not at fault, since it had handed the work over. The GPU may be
+serving another process, waiting for an event or a peer, or running kernels that were not recorded.
+
+The `gaps` table has each wait, with `kind` `queued`.
+
+Evidence: `share`, `queued_ns`, `longest_ns`, `estimated_speedup`.
+"""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.intervals import LENGTH
+from traceql.analysis.limits import LAUNCH_LATENCY_US
+from traceql.analysis.replay.changes import Change
+from traceql.analysis.steps.gaps import queued
+from traceql.detectors._rule import Claim, Rule, Scope, Stage, speedup
+from traceql.model.thresholds import Threshold
+from traceql.model.wording import duration
+
+SHARE = Threshold("queued-share", 0.2, "Share of the steady step in which queued work does not run")
+
+
+def _check(scope: Scope) -> Iterator[Claim]:
+    process, least_ns = scope.traced, max(SHARE(scope.limits) * scope.total_ns, 1e6)
+    if process is None or not scope.is_complete or scope.windows["gpu_idle_ns"].sum() < least_ns:
+        return
+    waits = queued(process.gaps).filter(LENGTH > LAUNCH_LATENCY_US(scope.limits) * 1000)
+    waits = intervals.subtract(intervals.intersect(waits, process.time_of(scope.windows)), scope.analysis.used_by_others(process))
+    if (queued_ns := intervals.length(waits)) < least_ns:
+        return
+    longest_ns, estimate = waits.select(LENGTH.max()).item(), speedup(scope.total_ns, queued_ns)
+    yield Claim(
+        message=f"For {scope.amount(queued_ns)} the GPU has work queued and runs nothing that this trace shows; the longest "
+        f"wait is {duration(longest_ns)}.",
+        evidence={"share": queued_ns / scope.total_ns, "queued_ns": queued_ns, "longest_ns": longest_ns, "estimated_speedup": estimate},
+        fix="The host is not at fault: look for another process on this GPU, a peer or event that it waits for, or kernels "
+        "that were not recorded.",
+        at_stake_ns=queued_ns,
+        remedy=Change(without_holds=True),
+        estimate=estimate,
+        assumption="if it never waited",
+    )
+
+
+RULE = Rule(
+    stage=Stage.TIMING,
+    severity="warning",
+    thresholds=(SHARE, LAUNCH_LATENCY_US),
+    concerns=lambda limits: pl.col("queued_ns") >= SHARE(limits) * pl.col("duration_ns"),
+    process=_check,
+)

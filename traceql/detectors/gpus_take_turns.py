@@ -1,0 +1,34 @@
+"""One process runs on several GPUs, and they take turns instead of working at once.
+
+A note, when each GPU is idle for 40% of the steady step or more, and at most a fifth of their work overlaps. That is how a
+model looks whose layers are spread over GPUs with no pipelining, as with `device_map="auto"`. The host is not at fault.
+
+Evidence: `gpus`, `busy_share` (some GPU works), `mean_busy_share` (a given one does).
+"""
+
+from collections.abc import Iterator
+
+from traceql.analysis import intervals
+from traceql.detectors._rule import Claim, Rule, Scope, Stage
+from traceql.model.wording import percent
+
+_MOST_OVERLAP, _LEAST_BUSY, _MOST_EACH = 1.2, 0.5, 0.6
+
+
+def _check(scope: Scope) -> Iterator[Claim]:
+    if scope.traced is None or (count := len((activity := scope.traced.activity).devices)) < 2:
+        return
+    some, *each = (
+        intervals.covered(busy, scope.windows).sum() / scope.total_ns
+        for busy in (activity.busy, *(activity.busy_by_device[device] for device in activity.devices))
+    )
+    if some >= _LEAST_BUSY and sum(each) <= _MOST_OVERLAP * some and max(each) <= _MOST_EACH:
+        yield Claim(
+            message=f"{count} GPUs take turns: one or another works for {percent(some)} of the time, and each for about "
+            f"{percent(sum(each) / count)}.",
+            evidence={"gpus": count, "busy_share": some, "mean_busy_share": sum(each) / count},
+            fix="Pipeline several micro-batches, or use tensor or data parallelism, so that they work at once.",
+        )
+
+
+RULE = Rule(stage=Stage.TIMING, severity="note", process=_check)

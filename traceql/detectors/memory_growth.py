@@ -1,0 +1,52 @@
+"""Allocated memory rises in every steady step.
+
+A note, from three steady steps. It compares the least memory in use in each step, so activations that come and go do not
+count. The message names who allocated most of what is kept. The usual cause is a tensor that is appended to a list with
+its graph: keep `loss.item()` or `tensor.detach()` instead. A cache that fills, as in generation, looks the same.
+
+It needs a trace recorded with `profile_memory=True`.
+
+Evidence: `device`, `bytes_per_step`, `steps`, `operator`, `module`, `function`.
+"""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.cost.memory import BYTES, HOLDER, NO_OPERATOR, blocks_of, samples_of
+from traceql.analysis.steps.traced import ON_HOST
+from traceql.detectors._rule import Claim, Rule, Scope, Stage
+from traceql.model.thresholds import Threshold
+from traceql.model.wording import shorten, size
+
+STEPS = Threshold("memory-growth-steps", 3, "Steady steps in which memory must rise", "count")
+
+
+def _check(scope: Scope) -> Iterator[Claim]:
+    process = scope.traced
+    if process is None or scope.windows.height < STEPS(scope.limits) or process.frames["memory"].is_empty():
+        return
+    passes, samples = scope.windows.select(ON_HOST), samples_of(process)
+    inside = samples.with_columns(step=intervals.containing(passes, samples["time_ns"])).drop_nulls(["step", "in_use"])
+    levels = inside.group_by("device", "step").agg(low=pl.min("in_use"), last=pl.last("in_use")).sort("device", "step")
+    for (device,), own in levels.group_by("device", maintain_order=True):
+        rises = own.select(pl.col("low", "last").diff()).drop_nulls()
+        if own.height < passes.height or not ((rises["low"] > 0) & (rises["last"] > 0)).all():
+            continue
+        blocks = blocks_of(process, samples).filter(pl.col("device").eq_missing(device), pl.col("freed").is_null())
+        # What the last step made may only be waiting for the next one to replace it.
+        kept = blocks.filter(intervals.containing(passes.head(-1), blocks["time_ns"]).is_not_null())
+        holders = kept.group_by(HOLDER).agg(BYTES.sum()).sort("bytes", *HOLDER).select(HOLDER)
+        holder = holders.row(-1, named=True) if holders.height else dict.fromkeys(HOLDER)
+        names = [shorten(name, 80) for name in holder.values() if name and name != NO_OPERATOR]
+        per_step = round(rises.select(pl.median("last")).item())
+        yield Claim(
+            message=f"Allocated {'host' if device is None else f'GPU {device}'} memory rises by {size(per_step)} in each of "
+            f"{own.height:,} steady steps" + (f"; what is kept comes from {' in '.join(names)}." if names else "."),
+            evidence={"device": device, "bytes_per_step": per_step, "steps": own.height, **holder},
+            fix="Look for tensors that are kept from step to step, and store loss.item() or tensor.detach() instead.",
+        )
+
+
+RULE = Rule(stage=Stage.COST, severity="note", thresholds=(STEPS,), process=_check)

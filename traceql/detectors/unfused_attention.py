@@ -1,0 +1,48 @@
+"""Attention runs as separate kernels: a batched product, a softmax, and another product.
+
+A note, from 5% of kernel time. The scores, as many as the square of the sequence's length, go to memory and back several
+times. `torch.nn.functional.scaled_dot_product_attention` keeps them on the chip. In Transformers, load the model with
+`attn_implementation="sdpa"`.
+
+The prediction assumes that the fused kernel takes as long as the two products do now.
+
+Evidence: `share`, `kernel_ns`, `kernels`, `modules`, `functions`, `operators`, `assumption`.
+"""
+
+import polars as pl
+
+from traceql.detectors._kernel_notes import Waste, kernel_note
+from traceql.detectors._rule import Scope
+
+_CLASS = pl.col("kernel_class")
+_MOST_BETWEEN = 14  # kernels that scale, mask, cast and drop out
+
+
+def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
+    if not (kernels["kernel_class"] == "softmax").any():
+        return None
+    is_product = _CLASS.is_in(["gemm", "convolution", "attention"])
+    # A router's or a classifier's softmax follows a plain product, not a batched one.
+    is_batched = (_CLASS == "gemm") & pl.col("operator").is_in(["aten::bmm", "aten::baddbmm"]).fill_null(True)
+    rows = kernels.with_columns(stretch=is_product.cum_sum(), is_product=is_product, is_batched=is_batched)
+    stretches = rows.group_by("stretch", maintain_order=True).agg(
+        pl.first("is_batched", "stream"),
+        pl.len(),
+        has_softmax=(_CLASS == "softmax").any(),
+        is_plain=_CLASS.is_in(["normalization", "embedding", "collective"]).not_().all(),
+        routes=pl.col("name").cast(pl.String).str.contains("(?i)topk|moe|argmax|sort").any(),
+    )
+    closes = pl.col("is_batched").shift(-1) & (pl.col("stream").shift(-1) == pl.col("stream"))
+    is_attention = pl.col("has_softmax") & pl.col("is_plain") & ~pl.col("routes") & (pl.col("len") <= _MOST_BETWEEN)
+    found = stretches.filter(is_attention & pl.col("is_batched") & closes)["stretch"]
+    is_within = pl.col("stretch").is_in(found.implode())
+    own = rows.filter(is_within | (pl.col("is_product") & pl.col("stretch").is_in((found + 1).implode())))
+    return Waste(
+        own.with_columns(factor=pl.col("is_product").cast(pl.Float64)),
+        "Attention's separate products and softmax",
+        'Use F.scaled_dot_product_attention (in Transformers, attn_implementation="sdpa").',
+        "if fused attention takes as long as its two products do now",
+    )
+
+
+RULE = kernel_note(_find)

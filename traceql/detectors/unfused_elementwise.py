@@ -1,0 +1,46 @@
+"""Chains of small elementwise kernels each read and write a whole tensor.
+
+A note, from 5% of kernel time. A chain is three or more of torch's elementwise or reducing kernels in a row on one stream,
+within one call of a module. A hand-written norm, rotary embedding or activation is the usual one. `torch.compile` makes one
+kernel of each chain, as does a fused operator such as `F.rms_norm`, or `fused=True` for an optimizer.
+
+The prediction assumes that each chain is launched by one operator, and takes as long as its longest kernel does now.
+
+Evidence: `share`, `kernel_ns`, `kernels`, `modules`, `functions`, `operators`, `assumption`.
+"""
+
+import polars as pl
+
+from traceql.analysis import intervals
+from traceql.analysis.intervals import LENGTH
+from traceql.detectors._kernel_notes import Waste, kernel_note
+from traceql.detectors._rule import Scope
+from traceql.model.names import matches
+from traceql.vocabulary import host
+from traceql.vocabulary.kernels import EAGER_ELEMENTWISE
+
+_LEAST_CHAIN = 3
+
+
+def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
+    is_small = matches(kernels["name"], EAGER_ELEMENTWISE)
+    if scope.traced is None or not is_small.any():
+        return None
+    rows = kernels.with_columns(is_small=is_small, step=scope.traced.step_of(kernels["launch_ns"]))
+    rows = rows.with_columns(chain=pl.struct("is_small", "stream", "module_call", "step").rle_id()).filter("is_small")
+    # The same kernel again and again works on one tensor after another, and those do not fuse.
+    rows = rows.filter(pl.len().over("chain") >= _LEAST_CHAIN, pl.col("name").n_unique().over("chain") > 1)
+    rows = rows.with_columns(factor=(LENGTH.max() / LENGTH.sum().clip(1)).over("chain"))
+    fused = rows.filter(pl.int_range(pl.len()).over("chain") > 0)
+    operators = scope.traced.tree.operators
+    calls = operators.at(scope.traced.activity.of_launch("tid", fused), fused["launch_ns"])
+    launching = intervals.union(operators.rows[calls.drop_nulls()])
+    optimizer = intervals.union(scope.traced.activity.annotations(host.OPTIMIZER_STEP))
+    in_optimizer = rows.filter(intervals.containing(optimizer, rows["launch_ns"]).is_not_null())
+    fix = "Fuse them with torch.compile, or use a fused operator such as F.rms_norm."
+    if 2 * intervals.length(in_optimizer) > intervals.length(rows):
+        fix = "Most are the optimizer's: construct it with fused=True."
+    return Waste(rows, "Chains of elementwise kernels", fix, "if each chain is one launch of its longest kernel", launching)
+
+
+RULE = kernel_note(_find)

@@ -1,0 +1,80 @@
+"""All that is kept of one file once its frames are gone. Nothing here needs Polars, and none of it is public."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from traceql.model.columns import Detail
+from traceql.model.settings import Settings
+from traceql.model.summary import Finding, TraceSummary
+
+# What a rule's finding means for the trace as a whole, so that no gate or report needs the rule's name.
+Meaning = Literal["empty", "incomplete", "hides-kernels", "not-timed"]
+
+
+class Request(Struct, frozen=True):
+    """What is asked of a file. With `Detail.TIMING` there is no replay, and no rule about cost is run."""
+
+    settings: Settings
+    detail: Detail = Detail.ALL
+    top: int = 5
+    steps: tuple[int, int] | None = None
+    range: str | None = None
+    graph_trace: str | None = None
+
+
+class CollectiveRun(Struct, array_like=True):
+    """One process's collectives of one kind and group within one step."""
+
+    group: str | None
+    kind: str
+    step: str | None
+    bytes: int | None
+    durations_ns: list[int]
+
+
+class Timing(Struct, kw_only=True):
+    """A process's steady steps, as a gate compares them. Baselines store it."""
+
+    median_ns: int | None = None
+    mean_ns: int | None = None
+    cycle_ns: int | None = None  # a step's share of the cycle, if a cost returns every few steps
+    phase_ns: dict[str, int] = {}  # in serving, the median of each phase
+
+    def against(self, later: "Timing") -> list[tuple[str, int, int]]:
+        """What can be held against what, like with like: its name, and the time here and there."""
+        if self.phase_ns and later.phase_ns:
+            return [(f"median {phase} step", ns, later.phase_ns[phase]) for phase, ns in self.phase_ns.items() if phase in later.phase_ns]
+        before, after = self.cycle_ns or self.mean_ns, later.cycle_ns or later.mean_ns
+        if (self.cycle_ns or later.cycle_ns) and before and after:
+            return [("mean step of a cycle", before, after)]
+        return [("median step", self.median_ns, later.median_ns)] if self.median_ns and later.median_ns else []
+
+
+class ProcessDetail(Struct):
+    """What gates and job analysis need of a process beyond its summary. Each field has a size limit."""
+
+    step_ns: list[int | None]  # null for an idle step
+    own_ns: list[int | None]  # the same without communication, which evens out the ranks
+    collectives: bytes  # MessagePack of list[CollectiveRun], to stay small in a parent that holds every rank
+    collective_span_ns: int
+    timing: Timing = field(default_factory=Timing)
+    mfu: float | None = None
+    kernel_matches: dict[str, str | None] = {}  # for each pattern asked about, a kernel that it matches
+
+
+class Digest(Struct):
+    summary: TraceSummary
+    details: list[ProcessDetail] = []  # in the order of `summary.processes`
+    period_ns: tuple[int, int] | None = None  # Unix time
+    meanings: dict[Meaning, Finding] = {}
+    among_workers: list[Finding] | None = None  # its findings if other traces have kernels, where those differ
+    alone: list[Finding] = []  # the job's findings, if this file is all there is
+
+    @property
+    def gpu_processes(self) -> list[int]:
+        """The positions of those that ran GPU work; failing that, of the one that the summary is about."""
+        processes = self.summary.processes
+        working = [at for at, process in enumerate(processes) if process.counts["kernels"] + process.counts["graphs"]]
+        order = sorted(working, key=lambda at: (processes[at].rank or 0, processes[at].devices, at))
+        return order or [at for at, process in enumerate(processes) if process.pid == self.summary.steps.pid][:1]

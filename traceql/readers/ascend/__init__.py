@@ -1,0 +1,29 @@
+"""The trace_view.json of Ascend's PyTorch profiler: Chrome's JSON, with the device under `Ascend Hardware`."""
+
+import re
+from typing import TYPE_CHECKING
+
+from traceql.model.frames import Wanted
+from traceql.model.metadata import Traits
+from traceql.readers.format import Format
+from traceql.readers.source import Source
+
+if TYPE_CHECKING:
+    from traceql.model.recording import Recording
+
+# The device's events may come long after the head, which then has only the framework's side.
+_SIGNS = rb'"Ascend Hardware"|"Task Type"\s*:|"async_npu"|"(En|De)queue@|"name"\s*:\s*"aclnn[A-Z]'
+
+
+def _recognises(source: Source) -> bool:
+    is_named_so = "trace_view.json" in source.path and source.head.lstrip().startswith(b"[")
+    return source.opens_as_json and (is_named_so or bool(re.search(_SIGNS, source.head)))
+
+
+def _read(source: Source, _: Wanted) -> "Recording":
+    from traceql.readers.ascend.frames import build_recording
+
+    return build_recording(source)
+
+
+FORMAT = Format("ascend", Traits("Ascend trace", turn_on="add ProfilerActivity.NPU to activities"), _recognises, _read)

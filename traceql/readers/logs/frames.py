@@ -1,0 +1,68 @@
+"""A log's passes as the `timers` frame."""
+
+import polars as pl
+
+from traceql.model.errors import TraceError
+from traceql.model.metadata import Metadata
+from traceql.model.recording import Recording
+from traceql.readers.logs import blocks, pretraining, rl, serving, trainer
+from traceql.readers.logs.lines import relevant_lines
+from traceql.readers.source import Source
+from traceql.vocabulary.serving import Batch
+
+# One run often writes several of these. The first that a log has gives its steps, so that nothing counts twice.
+_DIALECTS = (
+    blocks.profiling_context,
+    rl.slime_perf,
+    rl.verl,
+    trainer.trl,
+    rl.slime_timers,
+    pretraining.megatron,
+    pretraining.deepspeed,
+    serving.tensorrt_llm,
+    serving.vllm_iterations,
+    serving.vllm_cycles,
+)
+_INTEGERS = ("step", "duration_ns", "position", "start_ns", "first_item_ns", "requests", "tokens")
+_TYPES = dict.fromkeys(_INTEGERS, pl.Int64) | dict.fromkeys(("name", "within", "request", "phase"), pl.String)
+_NO_BATCH = dict.fromkeys(Batch._fields)
+
+
+def build_recording(source: Source) -> Recording:
+    lines = relevant_lines(source)
+    log = next((log for dialect in _DIALECTS if (log := dialect(lines)).passes), None)
+    if log is None:
+        raise TraceError(
+            "It is text, but neither a trace nor a log with timing lines that traceql knows (slime, vime, verl, TRL, "
+            "the Trainer's step_time, Megatron, DeepSpeed, TensorRT-LLM, vLLM, ProfilingContext); pass one of those, or a trace."
+        )
+    serving.add_engine_sleep(log, lines)
+    origin = min((timer.start for one in log.passes for timer in one.timers if timer.start is not None), default=None)
+    rows = [
+        {
+            "step": one.number,
+            "name": timer.name,
+            "duration_ns": _ns(timer.seconds),
+            "position": position,
+            "within": timer.within,
+            "start_ns": None if timer.start is None or origin is None else _ns(timer.start - origin),
+            "request": timer.request,
+            "first_item_ns": _ns(timer.first_item),
+            **(one.batch._asdict() if one.batch else _NO_BATCH),
+        }
+        for position, one in enumerate(log.passes)
+        for timer in one.timers
+    ]
+    meta = Metadata(
+        format="log",
+        origin_ns=_ns(origin),
+        frameworks=log.frameworks,
+        damage=source.damage,
+        window_spent_at=log.window_spent_at,
+        times_calls=log.times_calls,
+    )
+    return Recording.of(source.path, meta, {"timers": pl.DataFrame(rows, _TYPES)})
+
+
+def _ns(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1e9)

@@ -1,0 +1,75 @@
+"""The logs of slime, vime and verl: named timers, grouped by step."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from traceql.readers.logs.lines import NUMBER, Line
+from traceql.readers.logs.passes import Log, Pass, Timer
+from traceql.vocabulary import timers as known
+
+
+def _numbered(found: Iterable[tuple[int, int, list[Timer]]]) -> list[Pass]:
+    """Passes from (line, step number, timers)."""
+    passes: list[Pass] = []
+    for index, number, timers in found:
+        current = next((one for one in passes[-2:] if one.number == number), None)
+        if current is None:
+            passes.append(current := Pass(number))
+        current.add(timers)
+        current.last_line = index
+    return passes
+
+
+def _step_lines(lines: list[Line], number: str, timer: str) -> Iterator[tuple[int, int, list[Timer]]]:
+    for index, line in enumerate(lines):
+        if step := re.search(number, line.text):
+            yield index, int(step[1]), [Timer(name, float(value)) for name, value in re.findall(timer, line.text)]
+
+
+def _closed(passes: list[Pass], *lengths: tuple[str, ...]) -> list[Pass]:
+    """The passes that have all timers of one of `lengths`, whose sum is the step."""
+    whole = []
+    for one in passes:
+        names = {timer.name for timer in one.timers}
+        if parts := next((parts for parts in lengths if names.issuperset(parts)), None):
+            one.close(one.seconds(*parts))
+            whole.append(one)
+    return whole
+
+
+def slime_perf(lines: list[Line]) -> Log:
+    found = _step_lines(lines, r"\bperf (\d{1,9}): ?\{", rf"""perf/(\w+)_time['"]:\s*{NUMBER}(?=['"]?\)?\s*[,}}])""")
+    passes = _numbered(found)
+    for one in passes:
+        one.nest(known.SLIME)
+    return Log(_closed(passes, ("step",), ("train_wait", "train")), ["slime/vime"])
+
+
+def verl(lines: list[Line]) -> Log:
+    """Early versions write `timing/gen`, and no timer for the whole step."""
+    passes = [one for one in _numbered(_step_lines(lines, r"\bstep:(\d{1,9}) - ", rf"\btiming(?:_s)?/([\w/]+):{NUMBER}")) if one.timers]
+    for one in passes:
+        one.nest(known.VERL)
+    if not (whole := _closed(passes, ("step",))):
+        for one in passes:
+            one.close(sum(timer.seconds for timer in one.outermost))
+    return Log(whole or passes, ["verl"])
+
+
+def slime_timers(lines: list[Line]) -> Log:
+    """`Timer` lines alone. A step is `train_wait` and then `train`."""
+    passes, running = [Pass(0)], list[str]()
+    for index, line in enumerate(lines):
+        match = re.search(rf"\bTimer (\w+) (?:start|end \(elapsed: {NUMBER}s\))", line.text)
+        if match is None or line.folded:
+            continue
+        running = [name for name in running if name != match[1]]
+        if match[2] is None:
+            running.append(match[1])
+            continue
+        passes[-1].timers.append(Timer(match[1], float(match[2]), running[-1] if running else None))
+        passes[-1].last_line = index
+        if match[1] == "train":
+            passes.append(Pass(len(passes)))
+    stepless = [one for one in passes if one.timers]  # phases without a step length still tell something
+    return Log(_closed(passes, ("train_wait", "train"), ("train",)) or stepless, ["slime/vime"])

@@ -1,0 +1,93 @@
+"""The sections about one trace: what was captured, its steps, what holds them, and where the GPU's time goes."""
+
+from collections.abc import Iterator
+
+from traceql.model.summary import Holder, Share, TraceSummary
+from traceql.model.wording import duration, percent, plural, shorten
+from traceql.reports import phrases
+from traceql.reports.sections import Block, Fact, Grid, Section
+
+_ON_ONE_LINE = 3
+_LEAST_SHARE = 0.03
+
+
+def sections(trace: TraceSummary, *, tables: bool, outlook: str | None) -> Iterator[Section]:
+    lines = [] if tables else list(_cost_lines(trace))
+    advice = [Fact("Outlook", outlook)] if outlook else []
+    yield Section(None, [*_steps(trace), *lines, *advice, *(Fact("For more", hint) for hint in trace.hints)])
+    if tables:
+        yield from (Section(title, [grid]) for title, grid in _grids(trace) if grid.rows)
+
+
+def _steps(trace: TraceSummary) -> Iterator[Block]:
+    own = trace.steps
+    yield Fact("Captured", f"{phrases.source(trace)}; {phrases.contents(trace)}")
+    yield Fact("Steps", phrases.steps(trace))
+    if own.unknown and [phase for phase in trace.phases if phase.share >= _LEAST_SHARE]:
+        yield Fact("Phases", _shares(trace.phases, 6))
+    parts = own.steady_breakdown_ns
+    if sum(parts.values()) > (1.01 * parts["other"] if own.unknown else 0):
+        yield phrases.bar(parts, 1, on_gpu=trace.counts["kernels"] + trace.counts["graphs"] > 0)
+        if own.unknown:
+            yield Fact("", f"{' and '.join(own.unknown)} unknown, within other")
+    for index, phase in enumerate(trace.serving):
+        rate = f", {phase.tokens_per_s:,.0f} tokens/s" if phase.tokens_per_s else ""
+        batch = "" if phase.requests is None else f", {plural(phase.requests, 'request')}"
+        yield Fact("" if index else "Serving", f"{phase.phase}: {plural(phase.steps, 'step')}, median {duration(phase.median_ns)}{batch}{rate}")
+    if trace.held_by:
+        yield Fact("Held", phrases.held_by(trace.held_by))
+    if (gap := trace.longest_gap) and not any(duration(gap.duration_ns) in one.message for one in trace.findings):
+        doing = f"; the host is in {shorten(gap.host, 70)} for {duration(gap.host_ns)} of it" if gap.host else ""
+        yield Fact("Idle", f"the longest gap lasts {duration(gap.duration_ns)}{doing}")
+
+
+def _shares(rows: list[Share], most: int) -> str:
+    return ", ".join(f"{shorten(row.name, 40)} {percent(row.share)}" for row in rows[:most] if row.share >= 0.01)
+
+
+def _cost_lines(trace: TraceSummary) -> Iterator[Block]:
+    if trace.timers:
+        yield _timers(trace)
+    if modules := _shares(trace.top_modules, _ON_ONE_LINE):
+        yield Fact("Modules", modules)
+    if rows := _kernel_rows(trace)[:_ON_ONE_LINE]:
+        yield Grid((), rows, text=(3,), label="Kernels")
+
+
+def _kernel_rows(trace: TraceSummary) -> list[tuple[str, ...]]:
+    whole = trace.step_kernel_time_ns or 1
+    return [(percent(top.total_ns / whole), duration(top.total_ns), f"{top.count:,}x", top.name) for top in trace.top_kernels]
+
+
+def _timers(trace: TraceSummary) -> Grid:
+    has_items = any(timer.median_first_item_ns is not None for timer in trace.timers)
+    rows = [
+        (timer.name, f"{timer.count:,}", *map(duration, (timer.total_ns, timer.median_ns, timer.p99_ns)))
+        + (("-" if timer.median_first_item_ns is None else duration(timer.median_first_item_ns),) if has_items else ())
+        for timer in trace.timers
+    ]
+    return Grid(("timer", "calls", "time", "median", "p99", *["first item"] * has_items), rows, text=(0,))
+
+
+def path_grid(holders: list[Holder]) -> Grid:
+    return Grid(("share", "kind", "most of it"), [(percent(one.share), one.kind, ", ".join(one.names)) for one in holders], text=(1, 2))
+
+
+def _grids(trace: TraceSummary) -> Iterator[tuple[str, Grid]]:
+    yield "Timers", _timers(trace)
+    yield "Critical path", path_grid(trace.held_by)
+    yield "Kernels", Grid(("share", "time", "runs", "kernel"), _kernel_rows(trace), text=(3,))
+    operators = [
+        (
+            percent(one.share),
+            duration(one.total_ns),
+            f"{one.tflops_per_s:,.1f}" if one.tflops_per_s else "-",
+            f"{percent(one.efficiency)} of {one.bound}" if one.efficiency else "-",
+            " ".join([one.name, *("x".join(map(str, shape)) for shape in one.input_dims or [] if shape)]),
+        )
+        for one in trace.top_operators
+    ]
+    yield "Operators", Grid(("share", "time", "TFLOP/s", "roofline", "operator"), operators, text=(4,))
+    for title, rows in (("Modules", trace.top_modules), ("Functions", trace.top_functions)):
+        cells = [(percent(row.share), duration(row.total_ns), row.name) for row in rows]
+        yield title, Grid(("share", "time", title.lower()[:-1]), cells, text=(2,))

@@ -1,0 +1,108 @@
+"""The sections of an inspection: the verdict, what to fix first, and then the facts."""
+
+from collections.abc import Iterator
+
+from traceql.analysis.jobs.overview import Shared, has_one_world, is_one_run, label_of, name_of, spreads
+from traceql.model.summary import Report, TraceSummary
+from traceql.model.wording import ESTIMATE, duration, factor, plural
+from traceql.reports import facts, phrases
+from traceql.reports.sections import Block, Card, Fact, Grid, Headline, Section, Sentence
+
+WORTH_FIXING = 1.05
+_IN_FULL = 3
+_LISTED, _LISTED_IN_FULL = 10, 200
+
+
+def inspection_sections(report: Report, *, brief: bool, tables: bool = True) -> list[Section]:
+    """`brief` is for one screen. Without `tables`, what they hold is cut down to a line each."""
+    traces = report.traces
+    if brief and 1 < len(traces) <= _IN_FULL and not is_one_run(traces):
+        own = (inspection_sections(Report(traces=[trace]), brief=True, tables=tables) for trace in traces)
+        joint = [_card(Shared(finding, None)) for finding in report.findings]
+        return [*(section for sections in own for section in sections), Section(None, joint)]
+    subject = traces[0].path if len(traces) == 1 else plural(len(traces), "trace")
+    level, words = phrases.verdict(report)
+    words += f", MFU {traces[0].mfu:.{0 if traces[0].mfu >= 0.095 else 1}%}" if len(traces) == 1 and traces[0].mfu else ""
+    sections = [Section(None, [Headline(subject, level, words)]), *_findings(report, brief=brief)]
+    if len(traces) == 1:
+        return [*sections, *facts.sections(traces[0], tables=tables, outlook=_outlook(report))]
+    return [*sections, Section(None, list(_job(traces) if is_one_run(traces) else _listing(traces, brief=brief)))]
+
+
+def _gain(shared: Shared) -> float:
+    return shared.finding.predicted_speedup or 0
+
+
+def _card(shared: Shared, *, in_full: bool = True, place: int | None = None) -> Card:
+    finding, body = shared.finding, phrases.body(shared)
+    if place is None:
+        return Card(finding.severity, f"{finding.severity}:", phrases.heading(shared), [body], finding.fix, in_full, finding.rule)
+    assumption = finding.evidence.get("assumption")
+    gain = f"{factor(_gain(shared))} faster{f' {assumption}' if assumption else ''}"
+    body = f"{body.rpartition(ESTIMATE)[0] or body} Gain: {gain}."
+    return Card(finding.severity, f"{place}. {finding.severity}:", phrases.heading(shared), [body], finding.fix, in_full, finding.rule)
+
+
+def _findings(report: Report, *, brief: bool) -> Iterator[Section]:
+    """Errors, then the three findings that gain most, then the rest."""
+    shared = phrases.findings_of(report)
+    errors = [one for one in shared if one.finding.severity == "error"]
+    gainful = (one for one in shared if one.finding.severity != "error" and _gain(one) >= WORTH_FIXING)
+    # A job's own finding goes first, since it explains what its ranks see.
+    first = sorted(gainful, key=lambda one: (bool(one.who) and len(report.traces) > 1, -_gain(one)))[:_IN_FULL]
+    rest = [one for one in shared if one not in errors and one not in first]
+    unreadable = [] if brief else [Card("error", "unusable:", error.path, [error.message]) for error in report.errors[:_LISTED_IN_FULL]]
+    room = _IN_FULL if brief else len(shared)
+    yield Section(None, [*unreadable, *(_card(one, in_full=at < room) for at, one in enumerate(errors[:_LISTED_IN_FULL]))])
+    room -= len(errors)
+    yield Section("Fix first", [_card(one, in_full=at < max(room, 1), place=at + 1) for at, one in enumerate(first)])
+    room -= len(first)
+    # A note that promises little, or that is about the job's other files, needs no more than a line of a screen.
+    cards = [
+        _card(one, in_full=at < room and not (brief and one.finding.severity == "note" and (len(shared) > 1 or _gain(one))))
+        for at, one in enumerate(rest[:_LISTED] if brief else rest)
+    ]
+    more = [Sentence(f"--markdown and --json give all {len(shared):,} findings in full.")] if len(cards) < len(rest) else []
+    yield Section("Other findings" if first and not brief else None, [*cards, *more])
+
+
+def _outlook(report: Report) -> str | None:
+    """Where nothing is worth fixing, what limits the step."""
+    (trace,) = report.traces
+    if not trace.held_by or any((one.predicted_speedup or 0) >= WORTH_FIXING or one.severity != "note" for one in trace.findings):
+        return None
+    top = trace.held_by[0]
+    if top.kind != "compute" or top.share < 0.8:
+        return "No rule finds a change worth 5%; `traceql whatif` ranks other changes."
+    limits = {"compute": "arithmetic", "memory": "memory bandwidth"}
+    at_limit = [one for one in trace.top_operators if (one.efficiency or 0) >= 0.5]
+    mostly = (name for bound, name in limits.items() if sum(one.share for one in at_limit if one.bound == bound) >= 0.4)
+    limit = next(mostly, "kernel time")
+    return f"No rule finds a change worth 5%: with these kernels the step is near its limit, the GPU's {limit}."
+
+
+def _job(traces: list[TraceSummary]) -> Iterator[Block]:
+    kernels = sum(trace.counts["kernels"] for trace in traces)
+    frameworks = dict.fromkeys(name for trace in traces for name in trace.frameworks)
+    yield Fact("Captured", ", ".join([label_of(traces, by_rank=has_one_world(traces)), plural(kernels, "kernel"), *frameworks]))
+    for index, spread in enumerate(spreads(traces)):
+        yield Fact("" if index else "Steps", phrases.spread(spread))
+        yield phrases.bar(spread.parts, spread.traces, on_gpu=kernels > 0)
+
+
+def _listing(traces: list[TraceSummary], *, brief: bool) -> Iterator[Block]:
+    shown = sorted(traces, key=lambda trace: not trace.findings)[:_LISTED] if brief else traces
+    rows = [
+        (
+            name_of(trace) if brief else trace.path,
+            f"{trace.counts['kernels']:,}" if trace.has_timeline else "unknown",
+            f"{trace.steps.count:,}",
+            "-" if trace.steps.median_ns is None else duration(trace.steps.median_ns),
+            ", ".join(dict.fromkeys(finding.rule for finding in trace.findings)),
+        )
+        for trace in shown
+    ]
+    if rows:
+        yield Grid(("trace", "kernels", "steps", "median", "findings"), rows, text=(0, 4))
+    if len(shown) < len(traces):
+        yield Sentence(f"and {len(traces) - len(shown):,} more; --markdown and --json list them all.")
