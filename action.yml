@@ -14,6 +14,8 @@ inputs:
     description: Rules that fail the check whatever their severity, one a line.
   max-step-ms:
     description: Limit on the median working step.
+  min-mfu:
+    description: The least model FLOPs utilisation.
   exclude:
     description: Globs of files to leave out, one a line.
   baseline:
@@ -27,15 +29,29 @@ inputs:
 runs:
   using: composite
   steps:
+    - name: Get a Python that traceql supports
+      id: python
+      uses: actions/setup-python@v5
+      with:
+        python-version: "3.12"
+        update-environment: false # the job's own Python stays on PATH
     - name: Install traceql
+      id: install
       shell: bash
       run: |
-        python3 -m venv "$RUNNER_TEMP/traceql"
-        "$RUNNER_TEMP/traceql/bin/pip" install --quiet "$GITHUB_ACTION_PATH"
+        "$BASE_PYTHON" -m venv "$RUNNER_TEMP/traceql"
+        python="$RUNNER_TEMP/traceql/bin/python"
+        if [ -d "$RUNNER_TEMP/traceql/Scripts" ]; then python="$RUNNER_TEMP/traceql/Scripts/python"; fi
+        "$python" -m pip install --quiet "$GITHUB_ACTION_PATH"
+        echo "python=$python" >> "$GITHUB_OUTPUT"
+      env:
+        BASE_PYTHON: ${{ steps.python.outputs.python-path }}
     - name: Check the traces
       shell: bash
-      run: TRACEQL_PYTHON="$RUNNER_TEMP/traceql/bin/python" bash "$GITHUB_ACTION_PATH/action/check.sh"
+      run: bash "$GITHUB_ACTION_PATH/action/check.sh"
       env:
+        TRACEQL_PYTHON: ${{ steps.install.outputs.python }}
+        INPUT_MIN_MFU: ${{ inputs.min-mfu }}
         INPUT_PATHS: ${{ inputs.paths }}
         INPUT_MIN_KERNELS: ${{ inputs.min-kernels }}
         INPUT_REQUIRE_KERNEL: ${{ inputs.require-kernel }}

@@ -9,7 +9,7 @@ add() {
   done <<<"$2"
 }
 
-for option in min-kernels require-kernel forbid-kernel fail-on max-step-ms exclude baseline max-slowdown step junit; do
+for option in min-kernels min-mfu require-kernel forbid-kernel fail-on max-step-ms exclude baseline max-slowdown step junit; do
   variable="INPUT_$(tr 'a-z-' 'A-Z_' <<<"$option")"
   add "--$option=" "${!variable:-}"
 done

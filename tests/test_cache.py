@@ -7,8 +7,8 @@ import pytest
 import traceql
 from fixtures import stories
 from tests.conftest import TRACEQL
-from traceql.running import cache, loading
 from traceql.model.frames import FRAMES
+from traceql.running import cache, loading
 
 
 @pytest.fixture(autouse=True)

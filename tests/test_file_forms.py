@@ -13,8 +13,8 @@ import zstandard
 import traceql
 from fixtures import stories
 from tests.conftest import TRACEQL, spawn, without_paths
-from traceql.readers.chrome import chunks, pool
 from traceql.model.frames import EVENT_FRAMES
+from traceql.readers.chrome import chunks, pool
 
 
 @pytest.fixture

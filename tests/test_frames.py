@@ -15,7 +15,7 @@ import traceql
 from fixtures import stories
 from fixtures.scenario import MS, US, Scenario
 from tests.conftest import ROOT, SYNTHETIC, found, without_paths
-from traceql.api.sql import TABLE_NAMES
+from traceql.analysis.tables import TABLES as TABLE_NAMES
 from traceql.model.frames import EVENT_FRAMES, FRAMES
 
 HEALTHY, OFFLOAD = SYNTHETIC / "healthy.json.gz", SYNTHETIC / "rl-offload.json.gz"

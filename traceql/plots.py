@@ -4,35 +4,41 @@ from plotly.graph_objects import Figure
 
 from traceql.analysis.trace import Analysis
 from traceql.api.comparison import Comparison
-from traceql.api.inspection import Inspection, Sources, inspect
-from traceql.api.trace import Trace, analysis_of
-from traceql.detectors import trace_findings
-from traceql.reports import figures
+from traceql.api.inspection import Inspection, inspect
+from traceql.api.trace import AnySources, Trace, load
+from traceql.detectors._running import places_of, trace_findings
+from traceql.reports import cost_figures, figures
 from traceql.running.paths import PathLike
 
 __all__ = [
+    "batches",
     "breakdown",
     "comparison",
     "copy_bandwidth",
     "memory",
+    "memory_by_holder",
     "ranks",
+    "roofline",
     "step_time",
     "timeline",
     "top_kernels",
     "utilization",
+    "waterfall",
 ]
 
 _Source = Trace | Inspection | PathLike
 
 
 def _analysis(source: _Source) -> Analysis:
-    return source._only if isinstance(source, Inspection) else analysis_of(source, None)
+    if isinstance(source, Inspection):
+        return source.sources.only
+    return (source if isinstance(source, Trace) else load(source)).analysis
 
 
 def timeline(source: _Source) -> Figure:
     """Host ranges over GPU streams, with the steps that findings concern shaded."""
     analysis = _analysis(source)
-    return figures.timeline(analysis, trace_findings(analysis))
+    return figures.timeline(analysis, places_of(analysis, trace_findings(analysis)))
 
 
 def breakdown(source: _Source) -> Figure:
@@ -47,7 +53,7 @@ def step_time(source: _Source) -> Figure:
 
 def top_kernels(source: _Source, count: int = 15) -> Figure:
     """The kernels that took the most time."""
-    return figures.top_kernels(_analysis(source), count)
+    return cost_figures.top_kernels(_analysis(source), count)
 
 
 def utilization(source: _Source) -> Figure:
@@ -57,20 +63,40 @@ def utilization(source: _Source) -> Figure:
 
 def copy_bandwidth(source: _Source) -> Figure:
     """GB/s by direction, for pinned and pageable memory."""
-    return figures.copy_bandwidth(_analysis(source))
+    return cost_figures.copy_bandwidth(_analysis(source))
 
 
 def memory(source: _Source) -> Figure:
     """Allocated and reserved memory over time."""
-    return figures.memory(_analysis(source))
+    return cost_figures.memory(_analysis(source))
 
 
-def ranks(source: Sources | Inspection, *, without_communication: bool = False) -> Figure:
+def ranks(source: AnySources | Inspection, *, without_communication: bool = False) -> Figure:
     """A job's first 200 steps, rank by step. Collectives even out step times; without them a straggler stands out."""
     job = source if isinstance(source, Inspection) else inspect(source)
-    return figures.ranks(job._digests, without_communication=without_communication)
+    return figures.ranks(job.digests, without_communication=without_communication)
 
 
 def comparison(result: Comparison) -> Figure:
     """The mean step before and after, by part."""
-    return figures.comparison(result._report)
+    return figures.comparison(result.report)
+
+
+def roofline(source: _Source) -> Figure:
+    """Each operator's rate against its FLOPs a byte, under the GPU's peaks. A mark's area shows its time."""
+    return cost_figures.roofline(_analysis(source))
+
+
+def memory_by_holder(source: _Source) -> Figure:
+    """Allocated memory over time by the module, or else the operator, that allocated it, under what is reserved."""
+    return cost_figures.memory_by_holder(_analysis(source))
+
+
+def batches(source: _Source) -> Figure:
+    """A server's step time against its batch size, by phase."""
+    return figures.batches(_analysis(source))
+
+
+def waterfall(source: _Source, request: str | None = None) -> Figure:
+    """Where one request of a timer log spent its time; the slowest, if none is named."""
+    return figures.waterfall(_analysis(source), request)

@@ -44,8 +44,13 @@ def compare_runs(before: Side, after: Side) -> ComparisonReport:
         unknown = old.unknown or new.unknown
         delta["other"] += sum(delta[part] for part in unknown)
         delta |= dict.fromkeys(unknown, 0)
-    totals = [_per_step(analysis, steps) if speedup else {} for analysis, steps in zip(sides, (old_steps, new_steps), strict=True)]
-    changes = {key: _changes(totals[0][key], totals[1][key]) for key in totals[0] if totals[0][key] and totals[1].get(key)}
+    totals = [
+        _per_step(analysis, steps) if speedup else {}
+        for analysis, steps in zip(sides, (old_steps, new_steps), strict=True)
+    ]
+    changes = {
+        key: _changes(totals[0][key], totals[1][key]) for key in totals[0] if totals[0][key] and totals[1].get(key)
+    }
     return ComparisonReport(
         before=old,
         after=new,
@@ -55,7 +60,11 @@ def compare_runs(before: Side, after: Side) -> ComparisonReport:
         reason=reason,
         phase=phase,
         breakdown_delta_ns=delta,
-        **{key: changes.get(key, []) for key in ("kernels", "kernel_classes", "operators", "modules", "phases")},
+        kernels=changes.get("kernels", []),
+        kernel_classes=changes.get("kernel_classes", []),
+        operators=changes.get("operators", []),
+        modules=changes.get("modules", []),
+        phases=changes.get("phases", []),
         findings_fixed=_only_in(before.findings, after.findings),
         findings_new=_only_in(after.findings, before.findings),
         warnings=list(_warnings(before, after, old_steps, new_steps)),
@@ -63,7 +72,9 @@ def compare_runs(before: Side, after: Side) -> ComparisonReport:
 
 
 def _alike(before: Analysis, after: Analysis) -> tuple[str | None, list[pl.DataFrame]]:
-    """In serving, the steps of the phase that both have most of, at the batch sizes that both have if there are such."""
+    """In serving, the steps of the phase that both have most of, at the batch sizes that both have if there
+    are such.
+    """
     old, new = before.main.alike, after.main.alike
     if not (any(old) and any(new)):
         return None, [before.main.steady, after.main.steady]
@@ -98,13 +109,22 @@ def _judge(
     before: list[float], after: list[float], *, speedup: float | None, limits: Limits, are_cycles: bool
 ) -> tuple[Verdict, str, tuple[float, float] | None]:
     if speedup is None:
-        return "unsure", "Without steps of one kind, a faster run cannot be told from one with less work; name a range with --step.", None
+        return (
+            "unsure",
+            "Without steps of one kind, a faster run cannot be told from one with less work; name a range with --step.",
+            None,
+        )
     fewest, needed = min(len(before), len(after)), 2 if are_cycles else round(COMPARE_STEPS(limits))
     interval = ratio_interval(before, after) if fewest >= max(needed, 2) else None
     if before == after:
         return "same", "The step times are identical.", interval
     if interval is None:
-        return "unsure", f"A run has only {plural(fewest, 'whole cycle' if are_cycles else 'steady step')}; record {needed} or more.", None
+        return (
+            "unsure",
+            f"A run has only {plural(fewest, 'whole cycle' if are_cycles else 'steady step')}; "
+            f"record {needed} or more.",
+            None,
+        )
     (low, high), change, same = interval, COMPARE_CHANGE(limits), COMPARE_SAME(limits)
     if low > 1 and speedup >= 1 + change:
         return "faster", "The whole interval lies above 1.", interval
@@ -117,11 +137,16 @@ def _judge(
 
 def _per_step(analysis: Analysis, steps: pl.DataFrame) -> dict[str, Counter[str]]:
     """Time a step, in each way of dividing it that the run can tell."""
+
     def mean(rows: pl.DataFrame, name: str, time: pl.Expr = LENGTH) -> Counter[str]:
         return Counter(dict(rows.drop_nulls(name).group_by(name).agg(time.sum() // steps.height).rows()))
 
     process = analysis.main
-    totals = {"phases": mean(process.loop_phases.filter(pl.col("step").is_in(steps["step"].implode())), "name", pl.col("duration_ns"))}
+    totals = {
+        "phases": mean(
+            process.loop_phases.filter(pl.col("step").is_in(steps["step"].implode())), "name", pl.col("duration_ns")
+        )
+    }
     if isinstance(process, TracedProcess):
         records = process.tree.records.filter(process.belongs(process.activity.gpu, steps))
         work = records.filter(IS_LAUNCHED_WORK)

@@ -31,7 +31,9 @@ def digest(analysis: Analysis, request: Request) -> Digest:
             pid=process.pid,
             # A launcher's rank is not that of its several workers.
             rank=meta.rank if on_gpu == [process] and process.rank is None else process.rank,
-            devices=[one for one in process.activity.devices if one is not None] if isinstance(process, TracedProcess) else [],
+            devices=[one for one in process.activity.devices if one is not None]
+            if isinstance(process, TracedProcess)
+            else [],
             counts=_counts(process.frames),
             steps=_step_summary(process),
         )
@@ -65,7 +67,9 @@ def digest(analysis: Analysis, request: Request) -> Digest:
     details = [_detail(process) for process in analysis.processes]
     if request.detail > Detail.TIMING:
         highlights.add_to(summary, details, analysis, request.top)
-    return Digest(summary, details, period_ns=(meta.origin_ns + first, meta.origin_ns + last) if meta.origin_ns else None)
+    return Digest(
+        summary, details, period_ns=(meta.origin_ns + first, meta.origin_ns + last) if meta.origin_ns else None
+    )
 
 
 def _counts(frames: Mapping[str, pl.DataFrame]) -> dict[str, int]:

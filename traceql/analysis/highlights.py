@@ -55,7 +55,9 @@ def add_to(summary: TraceSummary, details: list[ProcessDetail], analysis: Analys
         operators = operator_totals(priced_calls(records, peaks)).head(top)
         summary.top_operators = [
             OperatorTotal(name, shapes_in(dims), ns, ns / total, *rest)
-            for name, dims, ns, *rest in operators.select("name", "input_dims", "total_ns", "tflops_per_s", "bound", "efficiency").rows()
+            for name, dims, ns, *rest in operators.select(
+                "name", "input_dims", "total_ns", "tflops_per_s", "bound", "efficiency"
+            ).rows()
         ]
     summary.hints = list(_hints(analysis, main))
 
@@ -66,7 +68,9 @@ def _serving(process: Process) -> Iterator[ServingPhase]:
             counted = steps.drop_nulls("tokens")
             rate = counted.select(pl.sum("tokens") / DURATION.sum() * 1e9).item() if counted.height else None
             requests = steps["requests"].quantile(0.5)
-            yield ServingPhase(phase, steps.height, median_ns(steps) or 0, None if requests is None else round(requests), rate)
+            yield ServingPhase(
+                phase, steps.height, median_ns(steps) or 0, None if requests is None else round(requests), rate
+            )
 
 
 def _longest_gap(process: TracedProcess) -> Gap | None:
@@ -90,9 +94,15 @@ def _hints(analysis: Analysis, process: TracedProcess) -> Iterator[str]:
     unmatched = activity.gpu[match.replayed.filter(~match.replayed.is_in(match.matched["row"].implode()))]
     share = intervals.length(unmatched) / max(intervals.length(activity.gpu), 1)
     if unmatched.height and (analysis.graph_trace or process.tree.graphs_built):
-        yield f"{unmatched.height:,} kernels of CUDA graphs match no graph that was seen being built, so their operators are unknown."
+        yield (
+            f"{unmatched.height:,} kernels of CUDA graphs match no graph that was seen being built, "
+            "so their operators are unknown."
+        )
     elif share > _MOST_GRAPH_SHARE:
-        yield f"{percent(share)} of GPU time is in CUDA graphs; for their operators, pass --graph-trace a trace of the graphs being built."
+        yield (
+            f"{percent(share)} of GPU time is in CUDA graphs; for their operators, "
+            "pass --graph-trace a trace of the graphs being built."
+        )
     elif analysis.graph_trace and match.replayed.is_empty():
         yield "It replays no CUDA graph's kernels, so --graph-trace adds nothing."
     elif "operator" in activity.op_kinds or analysis.graph_trace:

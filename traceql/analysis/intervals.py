@@ -36,7 +36,11 @@ def length(intervals: pl.DataFrame) -> int:
 
 def hull(*frames: pl.DataFrame) -> tuple[int, int] | None:
     """The first start and the last end."""
-    bounds = [frame.select(START.min(), pl.max_horizontal(START.max(), END.max()).alias("end_ns")) for frame in frames if frame.height]
+    bounds = [
+        frame.select(START.min(), pl.max_horizontal(START.max(), END.max()).alias("end_ns"))
+        for frame in frames
+        if frame.height
+    ]
     first, last = pl.concat([EMPTY, *bounds]).select(START.min(), END.max()).row(0)
     return None if first is None else (first, last)
 
@@ -79,7 +83,9 @@ def intersect(a_set: pl.DataFrame, other_set: pl.DataFrame) -> pl.DataFrame:
         return EMPTY
     if other_set.height == 1:
         start, end = other_set.row(0)
-        return a_set.lazy().filter(END > start, START < end).select(START.clip(start, end), END.clip(start, end)).collect()
+        return (
+            a_set.lazy().filter(END > start, START < end).select(START.clip(start, end), END.clip(start, end)).collect()
+        )
     return subtract(a_set, subtract(a_set, other_set))
 
 

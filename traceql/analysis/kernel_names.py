@@ -55,7 +55,9 @@ def _signature(kernel: str) -> _Signature:
             outside += text
     words = outside.split()
     has_return_type = len(words) > 1 and (has_parameters or words[0] == "void" or "::" in words[0])
-    return _Signature((words[-1] if has_return_type else outside.strip()) or kernel, name[opened:] if angles else templates)
+    return _Signature(
+        (words[-1] if has_return_type else outside.strip()) or kernel, name[opened:] if angles else templates
+    )
 
 
 def qualified_name(kernel: str) -> str:
@@ -87,7 +89,7 @@ def _unwrapped(kernel: str) -> str:
         tags = [name for name in own[1:] if "Tag" in name]
         closure = re.search(r"(?:#|instance |lambda|\$_)(\d+)", templates) if short != "kentry" else None
         if own:
-            return own[0] + (f"<{tags[0]}>" if tags else "") + (f"#{closure[1]}" if closure else "")
+            return str(own[0]) + (f"<{tags[0]}>" if tags else "") + (f"#{closure[1]}" if closure else "")
     if re.search(known.WRAPPER, short):
         for payload in (*re.findall(known.PAYLOAD, templates), *re.findall(r"::(\w{8,})[<(]", templates)):
             if not re.search(known.PLUMBING, payload):

@@ -9,7 +9,10 @@ IDLE_GAP_STEPS = Threshold(
 IDLE_GAP_MS = Threshold("idle-gap-ms", 10, "The least length of such a pause", "amount")
 IDLE_STEPS = Threshold("idle-steps", 3, "Idle steps needed to blame them", "count")
 OUTLIER_RATIO = Threshold(
-    "outlier-ratio", 1.25, "Warm-up, an outlier, a cycle or a new regime is this many times off the usual step", "amount"
+    "outlier-ratio",
+    1.25,
+    "Warm-up, an outlier, a cycle or a new regime is this many times off the usual step",
+    "amount",
 )
 LAUNCH_LATENCY_US = Threshold(
     "launch-latency-us", 50, "A launched record normally starts within this time; later, it is queued", "amount"

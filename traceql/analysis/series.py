@@ -3,26 +3,34 @@
 import polars as pl
 
 from traceql.analysis import intervals
+from traceql.analysis.cost.memory import BYTES, BYTES_IN_USE, blocks_of, samples_of
 from traceql.analysis.intervals import END, LENGTH, START
-from traceql.analysis.steps.breakdown import PART_COLUMNS
-from traceql.analysis.steps.phases import OFFLOAD_PHASES, PHASE
+from traceql.analysis.kernel_names import label
+from traceql.analysis.steps.columns import DURATION, IDLE
 from traceql.analysis.steps.process import Process
-from traceql.analysis.steps.tiling import DURATION, IDLE
-from traceql.analysis.tables import BYTES_IN_USE
+from traceql.analysis.steps.traced import TracedProcess
 from traceql.analysis.trace import Analysis
 from traceql.analysis.tree.activity import IS_COMMUNICATION, IS_COMPUTE, KIND
-from traceql.model.names import each, per_name, readable_name
-from traceql.model.summary import Finding
+from traceql.model.names import renamed
+from traceql.model.summary import PARTS
 
 _BARS = 16_000
 _LANES = 32
 _RANGE_DEPTH = 3
 _POINTS = 600
+_HOLDERS = 6
+_UNFOLDED = 5
+PART_OF_RECORD = pl.coalesce(
+    pl.when(IS_COMPUTE).then(pl.lit("compute")),
+    pl.when(IS_COMMUNICATION).then(pl.lit("communication")),
+    pl.when(KIND == "transfer").then(pl.lit("offload")),
+    pl.lit("other"),
+)
 
 
 def timeline_bars(analysis: Analysis) -> pl.DataFrame:
     """Rows of `lane`, `part`, `name` and times. A crowded lane's rows are merged at screen resolution."""
-    parts = [frame for process in analysis.processes for frame in _lanes(process, len(analysis.processes) > 1)]
+    parts = [frame for process in analysis.traced for frame in _lanes(process, len(analysis.traced) > 1)]
     lanes = sorted((lane for lane in parts if lane.height), key=intervals.length, reverse=True)[:_LANES]
     lanes.sort(key=lambda lane: (lane["lane"][0].rpartition(": ")[0], "GPU" in lane["lane"][0], lane["lane"][0]))
     budget = _BARS // max(len(lanes), 1)
@@ -33,7 +41,7 @@ def timeline_bars(analysis: Analysis) -> pl.DataFrame:
     return pl.concat([empty, *(lane.select(empty.columns).cast(empty.schema) for lane in drawn)])
 
 
-def _lanes(process: Process, several: bool) -> list[pl.DataFrame]:
+def _lanes(process: TracedProcess, several: bool) -> list[pl.DataFrame]:
     prefix, lanes = f"pid {process.pid}: " if several else "", []
     ranges = process.activity.frames["ranges"].drop_nulls("end_ns")
     for (tid,), rows in ranges.partition_by("tid", as_dict=True).items():
@@ -42,55 +50,38 @@ def _lanes(process: Process, several: bool) -> list[pl.DataFrame]:
             outer = intervals.outermost(rows)
             lanes.append(outer.with_columns(lane=pl.lit(f"{prefix}thread {tid}, level {depth}"), part=pl.lit("range")))
             rows = rows.join(outer, on="index", how="anti")
-    if not process.is_log:
-        part = pl.when(PHASE.is_in(OFFLOAD_PHASES)).then(pl.lit("offload")).otherwise(PHASE)
-        lanes.append(process.phases.with_columns(lane=pl.lit(f"{prefix}host phases"), part=part))
+    for part, times in process.host_parts.items():
+        lanes.append(times.with_columns(lane=pl.lit(f"{prefix}host {part}"), part=pl.lit(part), name=pl.lit(part)))
     gpu = process.activity.gpu.drop_nulls("end_ns")
-    kinds = ((IS_COMPUTE, "compute"), (IS_COMMUNICATION, "communication"), (KIND == "transfer", "offload"))
-    gpu = gpu.with_columns(
-        name=per_name(gpu["name"], each(readable_name)),
-        part=pl.coalesce(*(pl.when(test).then(pl.lit(name)) for test, name in kinds), pl.lit("other")),
-    )
+    gpu = gpu.with_columns(name=renamed(gpu["name"], label), part=PART_OF_RECORD)
     for (device, stream), rows in gpu.partition_by("device", "stream", as_dict=True).items():
         lanes.append(rows.with_columns(lane=pl.lit(f"{prefix}GPU {device}, stream {stream}")))
     return lanes
 
 
-def _snapped(rows: pl.DataFrame, span: tuple[int, int], bins: int) -> pl.DataFrame:
+def snapped(rows: pl.DataFrame, span: tuple[int, int], bins: int) -> pl.DataFrame:
     width = max(1, (span[1] - span[0]) // bins)
     return intervals.union(rows.select(START // width * width, (END // width + 1) * width))
 
 
-def _merged(lane: pl.DataFrame, span: tuple[int, int], bins: int) -> pl.DataFrame:
-    pieces = []
+def _merged(lane: pl.DataFrame, span: tuple[int, int], count: int) -> pl.DataFrame:
+    """A bar for each bin, as long as the rows fill of it, so that merging hides no idle time."""
+    pieces, bins = [], _bins(span, count)
     for (part,), rows in sorted(lane.partition_by("part", as_dict=True).items()):
-        bars = _snapped(rows, span, bins)
-        count = pl.lit(intervals.count_in(rows["start_ns"], bars))
-        pieces.append(
-            bars.with_columns(lane=pl.lit(lane["lane"][0]), part=pl.lit(part), name=pl.format("{} merged", count))
+        bars = bins.with_columns(
+            end_ns=START + intervals.covered(intervals.union(rows), bins),
+            name=pl.format("{} merged", pl.lit(intervals.count_in(rows["start_ns"], bins))),
         )
+        pieces.append(bars.filter(LENGTH > 0).with_columns(lane=pl.lit(lane["lane"][0]), part=pl.lit(part)))
     return pl.concat(pieces)
 
 
-def finding_spans(analysis: Analysis, findings: list[Finding]) -> list[tuple[str, int, int]]:
-    """Where in time each rule's steps lie."""
-    half = analysis.limits.offload_share * DURATION
-    concerns = {
-        "idle-spin": IDLE,
-        "incomplete-capture": pl.col("lost"),
-        "offload-dominated": ~IDLE & (pl.col("offload_ns") >= half),
-        "host-bound": ~IDLE & (pl.col("gpu_idle_ns") >= half),
-        "data-loader": pl.col("data_ns") >= analysis.limits.data_share * DURATION,
-        "weight-sync": pl.col("weight_sync_ns") >= analysis.limits.weight_sync_share * DURATION,
-        "exposed-communication": pl.col("communication_ns") >= analysis.limits.communication_share * DURATION,
-    }
-    spans = []
-    for rule, concerned in concerns.items():
-        pids = {finding.pid for finding in findings if finding.rule == rule}
-        rows = intervals.union(*(p.windows.filter(concerned) for p in analysis.processes if p.pid in pids))
-        rows = rows if rows.height <= 30 else _snapped(rows, analysis.span, 60)
-        spans += [(rule, start, end) for start, end in rows.rows()]
-    return spans
+def _bins(span: tuple[int, int], count: int) -> pl.DataFrame:
+    first, last = span[0], max(span[1], span[0] + 1)
+    width = (last - first) // count + 1
+    return pl.select(start_ns=pl.int_range(first, last, width)).with_columns(
+        end_ns=(START + width).clip(upper_bound=last)
+    )
 
 
 def _bucket(height: int) -> pl.Expr:
@@ -100,7 +91,7 @@ def _bucket(height: int) -> pl.Expr:
 def step_parts(process: Process) -> pl.DataFrame:
     """Each working step's parts; the mean of neighbours if there are many."""
     groups = process.working.group_by(_bucket(process.working.height), maintain_order=True)
-    return groups.agg(pl.first("step"), pl.mean(*PART_COLUMNS))
+    return groups.agg(pl.first("step"), pl.mean(*(f"{part}_ns" for part in PARTS)))
 
 
 def step_times(process: Process) -> pl.DataFrame:
@@ -110,16 +101,12 @@ def step_times(process: Process) -> pl.DataFrame:
     return steps.group_by("bucket", "state", maintain_order=True).agg(pl.first("step"), DURATION.max())
 
 
-def utilization(analysis: Analysis) -> dict[int | None, pl.DataFrame]:
+def utilization(analysis: Analysis) -> dict[str, pl.DataFrame]:
     """For each device, the `busy` share of equal bins of the capture."""
-    first, last = analysis.span
-    width = (last - first) // _POINTS + 1
-    bins = pl.select(start_ns=pl.int_range(first, max(last, first + 1), width)).with_columns(
-        end_ns=(START + width).clip(upper_bound=max(last, first + 1))
-    )
+    bins, has_ranks = _bins(analysis.span, _POINTS), len({rank for rank, _ in analysis.busy_by_device}) > 1
     return {
-        device: bins.with_columns(busy=intervals.covered(busy, bins) / LENGTH)
-        for device, busy in analysis.busy_by_device.items()
+        f"rank {rank}, " * has_ranks + f"GPU {device}": bins.with_columns(busy=intervals.covered(busy, bins) / LENGTH)
+        for (rank, device), busy in analysis.busy_by_device.items()
     }
 
 
@@ -131,3 +118,54 @@ def memory_curves(analysis: Analysis) -> pl.DataFrame:
         "pid", "device", "bucket", maintain_order=True
     )
     return groups.agg(pl.first("time_ns"), pl.max("allocated_bytes", "reserved_bytes"))
+
+
+def memory_by_holder(process: TracedProcess) -> pl.DataFrame:
+    """For the device with the highest peak: `time_ns`, `reserved_bytes`, and the `bytes` that each `holder`
+    has alive.
+    """
+    samples = samples_of(process).drop_nulls("in_use")
+    if samples.is_empty():
+        return pl.DataFrame()
+    samples = samples.filter(pl.col("device").eq_missing(pl.col("device").get(pl.col("in_use").arg_max())))
+    points = samples.filter(
+        pl.int_range(pl.len()).over(_bucket(samples.height)) == pl.col("in_use").arg_max().over(_bucket(samples.height))
+    )
+    blocks = blocks_of(process, samples).with_columns(holder=pl.coalesce("module", "operator"))
+    first, last = (
+        points["sample"].search_sorted(side, "left")
+        for side in (blocks["sample"], blocks["freed"].fill_null(2**32 - 1))
+    )
+    blocks = blocks.select("holder", BYTES, first=first.cast(pl.Int64), last=last.cast(pl.Int64))
+    weights = blocks.group_by("holder").agg(weight=(BYTES.cast(pl.Float64) * (pl.col("last") - pl.col("first"))).sum())
+    named = weights.filter(pl.col("weight") > 0).sort("weight", "holder", descending=True)["holder"].head(_HOLDERS)
+    blocks = blocks.with_columns(
+        holder=pl.when(pl.col("holder").is_in(named.implode())).then("holder").otherwise(pl.lit("others"))
+    )
+    changes = pl.concat([blocks.select("holder", BYTES, point="first"), blocks.select("holder", -BYTES, point="last")])
+    points = points.select("time_ns", "reserved_bytes", "in_use", point=pl.int_range(pl.len()))
+    alive = (
+        pl.DataFrame({"holder": [*named, "others"]})
+        .join(points, how="cross")
+        .join(
+            changes.group_by("holder", "point").agg(BYTES.sum()),
+            on=["holder", "point"],
+            how="left",
+            maintain_order="left",
+        )
+        .with_columns(BYTES.fill_null(0).cum_sum().over("holder"))
+    )
+    before = alive.group_by("point", maintain_order=True).agg(
+        pl.first("time_ns", "reserved_bytes"), bytes=pl.first("in_use") - BYTES.sum()
+    )
+    return pl.concat([before.with_columns(holder=pl.lit("before the capture")), alive], how="diagonal")
+
+
+def folded_steps(steps: pl.DataFrame) -> pl.DataFrame:
+    """A long run of idle steps becomes its first, with the run's time and the `last` step's number."""
+    run = pl.struct(pl.selectors.by_name("idle", "pid", "path", require_all=False)).rle_id()
+    steps = steps.with_columns(run=run).with_columns(folds=IDLE & (pl.len().over("run") > _UNFOLDED))
+    return steps.with_columns(
+        last=pl.when("folds").then(pl.max("step").over("run")),
+        duration_ns=pl.when("folds").then(DURATION.sum().over("run")).otherwise(DURATION),
+    ).filter(~pl.col("folds") | pl.col("run").is_first_distinct())

@@ -69,7 +69,9 @@ def by_steps(analysis: Analysis, wanted: Iterable[int]) -> Analysis:
     count = analysis.main.steps.height
     positions = wanted if isinstance(wanted, range) and wanted.step == 1 else sorted(set(wanted))
     if not positions or positions[0] < 0 or positions[0] >= count:
-        raise UsageError(f"The trace has {count} steps, numbered from 0; choose among those, or name a range with --step.")
+        raise UsageError(
+            f"The trace has {count} steps, numbered from 0; choose among those, or name a range with --step."
+        )
     first, last = positions[0], min(positions[-1], count - 1)
     if positions[-1] - first + 1 != len(positions):
         raise UsageError("Steps tile the timeline, so a slice takes consecutive ones; slice each run by itself.")
@@ -83,7 +85,10 @@ def by_steps(analysis: Analysis, wanted: Iterable[int]) -> Analysis:
         steps = own if own.height else whole
         on_host, activity = intervals.union(steps.select(ON_HOST)), process.activity
         frames = {name: process.frames[name] for name in _ON_HOST}
-        frames = {name: rows.filter(intervals.containing(on_host, rows[_TIME_OF[name]]).is_not_null()) for name, rows in frames.items()}
+        frames = {
+            name: rows.filter(intervals.containing(on_host, rows[_TIME_OF[name]]).is_not_null())
+            for name, rows in frames.items()
+        }
         launched = intervals.containing(on_host, activity.gpu["launch_ns"]).is_not_null()
         ran = activity.gpu["launch_ns"].is_null() & intervals.containing(steps, activity.gpu["start_ns"]).is_not_null()
         parts.append(frames | _records(process, launched | ran))

@@ -57,13 +57,17 @@ class Analysis:
         if len(pids) <= 1:
             by_pid = {pids[0] if pids else None: self.frames}
         else:
-            split = {name: frame.partition_by("pid", as_dict=True) for name, frame in self.frames.items() if "pid" in frame}
+            split = {
+                name: frame.partition_by("pid", as_dict=True) for name, frame in self.frames.items() if "pid" in frame
+            }
             by_pid = {
                 pid: self.frames | {name: parts.get((pid,), self.frames[name].clear()) for name, parts in split.items()}
                 for pid in pids
             }
         trees = [process.tree for process in self.graph_trace.traced] if self.graph_trace else []
-        return [TracedProcess(pid, frames, self.lexicon, self.settings, self.meta, trees) for pid, frames in by_pid.items()]
+        return [
+            TracedProcess(pid, frames, self.lexicon, self.settings, self.meta, trees) for pid, frames in by_pid.items()
+        ]
 
     @cached_property
     def processes(self) -> list[Process]:
@@ -93,8 +97,14 @@ class Analysis:
 
     def used_by_others(self, process: TracedProcess) -> pl.DataFrame:
         """When another process kept one of this one's GPUs busy."""
-        others = (other.activity.busy_by_device for other in self.traced if other is not process and other.rank == process.rank)
-        return intervals.union(*(busy[device] for busy in others for device in process.activity.devices if device in busy))
+        others = (
+            other.activity.busy_by_device
+            for other in self.traced
+            if other is not process and other.rank == process.rank
+        )
+        return intervals.union(
+            *(busy[device] for busy in others for device in process.activity.devices if device in busy)
+        )
 
     @cached_property
     def busy_by_device(self) -> dict[tuple[int | None, int | None], pl.DataFrame]:

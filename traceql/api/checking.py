@@ -29,7 +29,9 @@ from traceql.running.outputs import BASELINE, JUNIT, is_kind, require_free, writ
 from traceql.running.paths import Found, PathLike, find_traces
 from traceql.running.settings import load_settings, overridden
 
-_OLD_BASELINE = "The baseline is from traceql 0.1, whose step times may include backlog; write it again with --save-baseline."
+_OLD_BASELINE = (
+    "The baseline is from traceql 0.1, whose step times may include backlog; write it again with --save-baseline."
+)
 Patterns = str | Iterable[str] | None
 
 
@@ -65,7 +67,9 @@ class Check(Result[Report]):
 
     @property
     def findings(self) -> list[Finding]:
-        return sorted([*(one for trace in self.traces for one in trace.findings), *self.report.findings], key=by_importance)
+        return sorted(
+            [*(one for trace in self.traces for one in trace.findings), *self.report.findings], key=by_importance
+        )
 
     def to_annotations(self) -> list[str]:
         """Workflow commands for GitHub Actions."""
@@ -104,7 +108,13 @@ def check(
     """
     if junit:
         void_junit(junit)
-    limits = {"min_kernels": min_kernels, "max_step_ms": max_step_ms, "min_mfu": min_mfu, "max_slowdown": max_slowdown, "step": step}
+    limits = {
+        "min_kernels": min_kernels,
+        "max_step_ms": max_step_ms,
+        "min_mfu": min_mfu,
+        "max_slowdown": max_slowdown,
+        "step": step,
+    }
     lists = {"require_kernel": require_kernel, "forbid_kernel": forbid_kernel, "fail_on": fail_on, "exclude": exclude}
     chosen = overridden(
         settings or load_settings(),
@@ -125,7 +135,9 @@ def check(
         require_free(Path(save_baseline), BASELINE, inputs)
 
     is_quick = quick and not save_baseline and not gate.needs_whole_trace(chosen)
-    results: dict[str, Digest | FileError | None] = {path: gate.glance(path) if is_quick else None for path in found.paths}
+    results: dict[str, Digest | FileError | None] = {
+        path: gate.glance(path) if is_quick else None for path in found.paths
+    }
     if rest := [path for path, result in results.items() if result is None]:
         reading = Reading(cache=cache, engine=engine, address=address, progress=progress)
         results |= zip(rest, reduce_files(rest, request, reading), strict=True)

@@ -93,11 +93,16 @@ class Comparison(Result[ComparisonReport]):
             raise UsageError("A slowdown limit needs steps in both runs; mark them, or name their range with --step.")
         if not report.complete:
             return "A capture is incomplete or missing, so the runs cannot be said to pass."
-        for name, before, after in map(astuple, [Pair("The step", report.before.step_ns, report.after.step_ns), *report.pairs]):
+        for name, before, after in map(
+            astuple, [Pair("The step", report.before.step_ns, report.after.step_ns), *report.pairs]
+        ):
             if before and not after:
                 return f"{shorten(name)} has no steady steps after, so it cannot be said to pass."
             if before and not after * 100 <= before * (100 + max_slowdown):  # a limit that is not a number never passes
-                return f"{shorten(name)} takes {duration(after)} against {duration(before)}, more than {max_slowdown:g}% slower."
+                return (
+                    f"{shorten(name)} takes {duration(after)} against {duration(before)}, "
+                    f"more than {max_slowdown:g}% slower."
+                )
         return None
 
     def to_html(self) -> str:
@@ -120,17 +125,27 @@ class _Run:
     def __init__(self, source: Trace | PathLike, request: Request, *, cache: bool) -> None:
         self.sources, found = sources_of(source, request, cache=cache)
         timing = replace(request, detail=Detail.TIMING)
-        results = [digest_of(self.sources.only, timing)] if len(self.sources) == 1 else reduce_files(found.paths, timing, Reading(cache=cache))
+        results = (
+            [digest_of(self.sources.only, timing)]
+            if len(self.sources) == 1
+            else reduce_files(found.paths, timing, Reading(cache=cache))
+        )
         self.report, self.digests = assemble(list(results), request.settings)
         if self.report.errors:
             raise failure(self.report.errors[0])
         for digest in self.digests:
-            if (empty := digest.meanings.get("empty")) and any(one.rule == empty.rule and one.severity == "error" for one in digest.summary.findings):
-                message = f"It is an empty capture ({empty.cause}) and cannot be compared; `traceql inspect` gives the fix."
+            if (empty := digest.meanings.get("empty")) and any(
+                one.rule == empty.rule and one.severity == "error" for one in digest.summary.findings
+            ):
+                message = (
+                    f"It is an empty capture ({empty.cause}) and cannot be compared; `traceql inspect` gives the fix."
+                )
                 raise failure(FileError(digest.summary.path, message))
         self.inputs = [*found.inputs, *(digest.summary.path for digest in self.digests)]
         self.members = identities(self.digests, {valid_unicode(path): name for path, name in found.names.items()})
-        self.slowest = max(self.digests, key=lambda one: (one.summary.kernel_time_ns > 0, one.summary.steps.median_ns or 0))
+        self.slowest = max(
+            self.digests, key=lambda one: (one.summary.kernel_time_ns > 0, one.summary.steps.median_ns or 0)
+        )
 
     def side(self, digest: Digest) -> Side:
         index = next(at for at, one in enumerate(self.digests) if one is digest)
@@ -147,8 +162,8 @@ def compare(
 ) -> Comparison:
     """Compare two traces, logs or directories. Traces are paired by rank, else by name without its timestamps.
 
-    A job is represented by its slowest rank, and other directories by the pair that fares worst. Raises `TraceError` if a
-    capture is empty: that is never a speed-up.
+    A job is represented by its slowest rank, and other directories by the pair that fares worst. Raises `TraceError` if
+    a capture is empty: that is never a speed-up.
     """
     request = request_for(settings, step=step)
     old, new = (_Run(source, request, cache=cache) for source in (before, after))
@@ -157,8 +172,12 @@ def compare(
     for (_, earlier, at), (identity, later, position) in ((old.members[i], new.members[j]) for i, j in matched):
         ours, theirs = earlier.details[at].timing, later.details[position].timing
         # Serving phases of one trace are the comparison's own business, which also matches their batch sizes.
-        times = ours.against(theirs) or [("median step", ours.median_ns, None)]
-        pairs += [Pair(f"{identity.label}: {what}" if len(matched) > 1 else what, *both) for what, *both in times if len(matched) > 1 or len(times) > 1]
+        times = [*ours.against(theirs)] or [("median step", ours.median_ns or 0, 0)]
+        pairs += [
+            Pair(f"{identity.label}: {what}" if len(matched) > 1 else what, *both)
+            for what, *both in times
+            if len(matched) > 1 or len(times) > 1
+        ]
         ratios += [(after_ns / before_ns, earlier, later) for _, before_ns, after_ns in times if before_ns and after_ns]
     shown = old.slowest, new.slowest
     worst = max(ratios, key=lambda row: row[0], default=None)
@@ -172,6 +191,8 @@ def compare(
             report.warnings.append(f"The capture {name} is incomplete: {listing(broken, 3)}.")
             report.complete = False
     if len(old.digests) > 1 and (lacking := sorted(set(range(len(old.members))) - {i for i, _ in matched})):
-        report.warnings.append(f"The run after has nothing to pair with {listing(old.members[i][0].label for i in lacking)}.")
+        report.warnings.append(
+            f"The run after has nothing to pair with {listing(old.members[i][0].label for i in lacking)}."
+        )
         report.complete &= old.slowest.summary.world_size != new.slowest.summary.world_size  # a job of another size
     return Comparison(report, [*old.inputs, *new.inputs])

@@ -30,11 +30,17 @@ def export(
     request = request_for(settings, step=step, graph_trace=graph_trace, steps=steps)
     sources, found = sources_of(source, request, cache=cache)
     paths = [trace if isinstance(trace, str) else trace.recording.path for trace in sources.traces]
-    inputs, stems = [*paths, *found.inputs, *filter(None, [request.graph_trace])], [stem(Path(path).name).strip("-.") or "trace" for path in paths]
+    inputs, stems = (
+        [*paths, *found.inputs, *filter(None, [request.graph_trace])],
+        [stem(Path(path).name).strip("-.") or "trace" for path in paths],
+    )
     names = stems if len(set(stems)) == len(stems) else [f"{index}-{name}" for index, name in enumerate(stems)]
     targets = [Path(output, name) if paths[1:] else Path(output) for name in names]
     if format == "perfetto":
-        targets = [one if one.name.endswith((".json", ".json.gz")) else one / f"{name}.perfetto.json" for one, name in zip(targets, stems, strict=True)]
+        targets = [
+            one if one.name.endswith((".json", ".json.gz")) else one / f"{name}.perfetto.json"
+            for one, name in zip(targets, stems, strict=True)
+        ]
     for target in targets:
         require_free(target, PERFETTO, inputs) if format == "perfetto" else refuse_inputs(target, inputs)
     analyses = list(sources.vetted()) if len(sources) == 1 else sources.vetted()

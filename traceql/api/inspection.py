@@ -39,7 +39,9 @@ _LISTED_STEPS = 2000
 class Inspection(Result[Report]):
     """What `traceql.inspect` found. Frames are computed when first asked for."""
 
-    def __init__(self, report: Report, digests: list[Digest], sources: Sources, inputs: list[str], *, tables: bool) -> None:
+    def __init__(
+        self, report: Report, digests: list[Digest], sources: Sources, inputs: list[str], *, tables: bool
+    ) -> None:
         super().__init__(report)
         self.digests, self.sources = digests, sources  # not public
         self._inputs, self._has_tables = inputs, tables
@@ -95,7 +97,11 @@ class Inspection(Result[Report]):
         steps, traces = folded_steps(self.steps), self.traces
         on_gpu = any(trace.counts["kernels"] for trace in traces)
         grid = [steps_grid(steps.head(_LISTED_STEPS).to_dicts(), on_gpu=on_gpu)] if steps.height else []
-        more = [Sentence(f"{steps.height - _LISTED_STEPS:,} more; --json prints every one.")] if steps.height > _LISTED_STEPS else []
+        more = (
+            [Sentence(f"{steps.height - _LISTED_STEPS:,} more; --json prints every one.")]
+            if steps.height > _LISTED_STEPS
+            else []
+        )
         lead = [Sentence(phrases.steps(traces[0]))] if len(traces) == 1 else []
         Screen().show([Section(None, [*lead, *grid, *more])])
 
@@ -120,9 +126,9 @@ def inspect(
 ) -> Inspection:
     """Analyse a trace, a file, a directory or a glob, or a list of those.
 
-    `steps` and `range` narrow each trace as `Trace.slice` does. `top` is how many kernels, operators and modules to list.
-    Raises `TraceError` if nothing could be read; otherwise unreadable files are in the result's `errors`. With `batch` it
-    never raises for a file, and keeps no frames until a table is asked for.
+    `steps` and `range` narrow each trace as `Trace.slice` does. `top` is how many kernels, operators and modules to
+    list. Raises `TraceError` if nothing could be read; otherwise unreadable files are in the result's `errors`. With
+    `batch` it never raises for a file, and keeps no frames until a table is asked for.
     """
     if top is not None and not 1 <= top <= 10_000:
         raise UsageError(f"--top {top} lists nothing useful; give a number from 1 to 10,000.")
@@ -135,7 +141,10 @@ def inspect(
     files = found.paths
     if not (batch or held or found.errors) and len(files) == 1 and engine == "local":
         held, files = [load_analysis(files[0], replace(request, detail=Detail.ALL), cache=cache, progress=progress)], []
-    results = [*(digest_of(analysis, request) for analysis in held), *(reduce_files(files, request, reading) if files else [])]
+    results = [
+        *(digest_of(analysis, request) for analysis in held),
+        *(reduce_files(files, request, reading) if files else []),
+    ]
     report, digests = assemble([*results, *found.errors], request.settings)
     if not digests and not batch:
         raise failure(report.errors[0])
@@ -143,7 +152,9 @@ def inspect(
     every: list[Analysis | str] = [*held, *files]
     readable = [trace for trace, result in zip(every, results, strict=True) if isinstance(result, Digest)]
     inputs = [*found.inputs, *(trace.path for trace in loaded), *filter(None, [request.graph_trace])]
-    return Inspection(report, digests, Sources(readable, replace(request, detail=Detail.ALL), cache), inputs, tables=top is not None)
+    return Inspection(
+        report, digests, Sources(readable, replace(request, detail=Detail.ALL), cache), inputs, tables=top is not None
+    )
 
 
 def query(
@@ -162,4 +173,6 @@ def query(
     if not isinstance(source, Inspection):
         return run_sql(sources_of(source, request, cache=cache)[0].vetted(), sql)
     is_as_inspected = step is None and graph_trace is None and settings is None
-    return run_sql(source.sources if is_as_inspected else [reanalysed(one, request, cache=cache) for one in source.sources], sql)
+    return run_sql(
+        source.sources if is_as_inspected else [reanalysed(one, request, cache=cache) for one in source.sources], sql
+    )

@@ -86,14 +86,19 @@ def whatif(
 ) -> WhatIf:
     """Predict the step after a change, for a trace, a log or the ranks of one job. With no change, rank some.
 
-    `faster` gives a factor for the GPU records whose name, class, operator or module match. `without` names parts of the
-    breakdown, `straggler`, or host ranges, operators and calls. Raises `TraceError` where no prediction can be made.
+    `faster` gives a factor for the GPU records whose name, class, operator or module match. `without` names parts of
+    the breakdown, `straggler`, or host ranges, operators and calls. Raises `TraceError` where no prediction can be
+    made.
     """
     change = _change(faster or {}, [without] if isinstance(without, str) else list(without or ()), graphs, overlap)
     request = replace(request_for(settings, step=step, graph_trace=graph_trace), detail=Detail.COST)
     sources, found = sources_of(source, request, cache=cache)
     analyses = [sources[index] for index in (_ranks_to_replay(sources) if len(sources) > 1 else [0])]
-    path = valid_unicode(os.path.relpath(os.path.commonpath(map(os.path.abspath, found.paths))) if found.paths[1:] else analyses[0].recording.path)
+    path = valid_unicode(
+        os.path.relpath(os.path.commonpath(map(os.path.abspath, found.paths)))
+        if found.paths[1:]
+        else analyses[0].recording.path
+    )
     working = [process for analysis in analyses for process in analysis.traced if process.activity.has_launched_work]
     if request.settings.step and working and not any(process.has_steps for process in working):
         raise failure(unmatched_step(request.settings.step))
@@ -107,7 +112,10 @@ def whatif(
     except TraceError as error:
         raise failure(FileError(path, str(error))) from None
     if (total := max(len(sources), len(working))) > report.ranks:
-        report.warnings.append(f"{report.ranks} of the {total:,} ranks were replayed; at most {MOST_RANKS} are, the slowest and the median among them.")
+        report.warnings.append(
+            f"{report.ranks} of the {total:,} ranks were replayed; at most {MOST_RANKS} are, "
+            "the slowest and the median among them."
+        )
     if any(analysis.meta.damage for analysis in analyses):
         report.warnings.append("The file is damaged, so part of the step may be missing.")
     return WhatIf(report)
@@ -120,7 +128,9 @@ def _change(faster: Mapping[str, float], without: list[str], graphs: bool, overl
         check_pattern(pattern)
     for pattern, factor in faster.items():
         if not isinstance(factor, int | float) or not 1e-6 <= factor < math.inf:
-            raise UsageError(f"The factor for {pattern!r} is {factor!r}; give a number above 0, such as 2 for twice as fast.")
+            raise UsageError(
+                f"The factor for {pattern!r} is {factor!r}; give a number above 0, such as 2 for twice as fast."
+            )
     return Change(tuple(faster.items()), tuple(without), graphs, overlap)
 
 
@@ -134,7 +144,12 @@ def _ranks_to_replay(sources: Sources) -> list[int]:
         if isinstance(result, FileError):
             raise failure(result)
         if "empty" in result.meanings and result.summary.role != "frontend":
-            raise failure(FileError(result.summary.path, "It is an empty capture, so there is nothing to replay; `traceql inspect` says why."))
+            raise failure(
+                FileError(
+                    result.summary.path,
+                    "It is an empty capture, so there is nothing to replay; `traceql inspect` says why.",
+                )
+            )
         digests.append(result)
     workers = [at for at, digest in enumerate(digests) if "empty" not in digest.meanings]
     if len(group_jobs([digests[at] for at in workers], sources.request.settings.thresholds)) != 1:

@@ -117,7 +117,9 @@ class Trace:
         return Trace(slicing.by_time(self.analysis, start_ns, end_ns))
 
     def __repr__(self) -> str:
-        counts = "".join(f", {name}={frame.height}" for name, frame in self.analysis.recording.frames.items() if frame.height)
+        counts = "".join(
+            f", {name}={frame.height}" for name, frame in self.analysis.recording.frames.items() if frame.height
+        )
         return f"Trace({self.path!r}, format={self.format!r}{counts})"
 
     def _repr_html_(self) -> str:
@@ -126,7 +128,10 @@ class Trace:
 
         trace = digest(self.analysis, Request(self.analysis.settings, Detail.TIMING)).summary
         frames = [(name, f"{frame.height:,}") for name, frame in self.analysis.recording.frames.items() if frame.height]
-        facts = [Fact("Captured", f"{phrases.source(trace)}; {phrases.contents(trace)}"), Fact("Steps", phrases.steps(trace))]
+        facts = [
+            Fact("Captured", f"{phrases.source(trace)}; {phrases.contents(trace)}"),
+            Fact("Steps", phrases.steps(trace)),
+        ]
         return html.fragment([Section(trace.path, [*facts, Grid(("frame", "rows"), frames, text=(0,))])])
 
 
@@ -140,7 +145,8 @@ def load(
 ) -> Trace:
     """Read a trace, a log, or what `traceql export` wrote. Raises `TraceError` on bad input.
 
-    `step` is a regular expression for the range that opens each step. `graph_trace` shows this one's graphs being built.
+    `step` is a regular expression for the range that opens each step. `graph_trace` shows this one's graphs being
+    built.
     """
     return Trace(load_analysis(one_trace(path), request_for(settings, step=step, graph_trace=graph_trace), cache=cache))
 
@@ -181,13 +187,24 @@ def reanalysed(analysis: "Analysis", request: Request, *, cache: bool = True) ->
     settings = replace(request.settings, step=request.settings.step or own.step)
     if settings == replace(load_settings(), step=settings.step):
         settings = replace(own, step=settings.step)
-    graphs = load_analysis(request.graph_trace, Request(settings), cache=cache) if request.graph_trace else analysis.graph_trace
+    graphs = (
+        load_analysis(request.graph_trace, Request(settings), cache=cache)
+        if request.graph_trace
+        else analysis.graph_trace
+    )
     same = settings == own and graphs is analysis.graph_trace
     return narrowed(analysis if same else Analysis(analysis.recording, settings, graphs), request)
 
 
-def sources_of(source: AnySources, request: Request, *, cache: bool, progress: Progress | None = None) -> tuple[Sources, Found]:
+def sources_of(
+    source: AnySources, request: Request, *, cache: bool, progress: Progress | None = None
+) -> tuple[Sources, Found]:
     """Raises if any path gives no trace."""
     loaded, paths = parted(source)
     found = all_traces(paths) if paths or not loaded else Found()
-    return Sources([*(reanalysed(trace.analysis, request, cache=cache) for trace in loaded), *found.paths], request, cache, progress), found
+    return Sources(
+        [*(reanalysed(trace.analysis, request, cache=cache) for trace in loaded), *found.paths],
+        request,
+        cache,
+        progress,
+    ), found

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,16 +28,30 @@ class Backend(Protocol):
         """The file that it wrote, if it writes one."""
 
 
+def applicable(options: Options) -> Options:
+    """Without what nsys cannot record, so that no option is shown as on that is off."""
+    if not (runtime.under_nsys() or options.backend == "nsys"):
+        return options
+    torch = runtime.loaded_torch()
+    reasons = dict.fromkeys(("with_stack", "profile_memory"), "use backend=torch for it")
+    if torch and not torch.version.cuda:
+        reasons |= dict.fromkeys(("record_shapes", "with_flops"), "emit_nvtx needs a CUDA build of torch")
+    off: dict[str, Any] = {name: False for name in reasons if getattr(options, name)}
+    for name in off:
+        runtime.say(logging.WARNING, f"{name} cannot be applied under nsys and is off: {reasons[name]}.")
+    return replace(options, **off)
+
+
 def choose_backend(options: Options) -> Backend:
     if runtime.under_nsys():
         if options.backend == "torch":
             runtime.say(logging.WARNING, "Running under nsys, so torch.profiler stays off: CUPTI takes one subscriber.")
-        return NsysBackend()
+        return NsysBackend(options)
     if options.backend == "nsys":
         runtime.say(
             logging.WARNING, "backend=nsys, but this process is not under nsys; use `traceql record --backend nsys`."
         )
-        return NsysBackend()
+        return NsysBackend(options)
     if runtime.loaded_torch() is None and importlib.util.find_spec("torch") is None:
         raise UsageError("Recording needs PyTorch; install traceql with its `torch` extra.")
     try:
@@ -60,9 +75,11 @@ class TorchBackend:
             name: getattr(self._options, name)
             for name in ("record_shapes", "profile_memory", "with_stack", "with_flops")
         }
-        self._profiler = torch.profiler.profile(
-            activities=[kinds.CPU, *([kinds.CUDA] if torch.cuda.is_available() else [])], **costly
-        )
+        activities = torch.profiler.supported_activities() - (set() if torch.cuda.is_available() else {kinds.CUDA})
+        if self._options.sync_events and kinds.CUDA in activities and torch.version.cuda:
+            with suppress(AttributeError, TypeError):  # the option is experimental
+                costly["experimental_config"] = torch.profiler._ExperimentalConfig(enable_cuda_sync_events=True)  # noqa: SLF001
+        self._profiler = torch.profiler.profile(activities=activities, **costly)
         self._profiler.start()
         if world_size := runtime.launcher_world_size():
             self._profiler.add_metadata_json(
@@ -84,7 +101,7 @@ class TorchBackend:
 
 
 def _warn_if_empty(path: Path) -> None:
-    with suppress(ImportError):  # `traceql record` can run in an environment without traceql's dependencies
+    with suppress(Exception):  # `traceql record` can run in an environment without traceql's dependencies
         from traceql.readers import format_if_has_kernel
 
         if not format_if_has_kernel(str(path)):
@@ -97,7 +114,8 @@ def _warn_if_empty(path: Path) -> None:
 class NsysBackend:
     """nsys writes the file. This opens its capture range both ways: cudaProfilerStart, and an NVTX range."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self._shapes = options.record_shapes or options.with_flops
         self._window = ExitStack()
 
     def start(self) -> None:
@@ -108,9 +126,16 @@ class NsysBackend:
                 torch.cuda.profiler.start()
         if runtime.nvtx_functions() is None:
             runtime.say(logging.WARNING, "No NVTX library is installed, so steps will be unmarked; pip install nvtx.")
-        self._window = runtime.open_range(WINDOW_RANGE)
+        self._window.callback(runtime.Ranges(WINDOW_RANGE).close)
+        try:
+            if self._shapes:
+                self._window.enter_context(runtime.loaded_torch().autograd.profiler.emit_nvtx(record_shapes=True))
+        except Exception as error:
+            runtime.say(
+                logging.WARNING, f"record_shapes cannot be applied under nsys here, as emit_nvtx failed: {error}"
+            )
 
     def stop(self, window: range) -> None:
         self._window.close()
-        if runtime.uses_gpu():
+        if runtime.uses_gpu() and runtime.loaded_torch().cuda.is_available():
             runtime.loaded_torch().cuda.profiler.stop()

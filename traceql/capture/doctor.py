@@ -85,7 +85,7 @@ def checks(directory: Path) -> Iterator[Check]:
 
 def _driver(toolkit: str | None) -> Check:
     worked, said = _output("nvidia-smi") if shutil.which("nvidia-smi") else (False, "nvidia-smi not found")
-    versions = re.search(r"Driver Version: ([\d.]+).*CUDA Version: (\d+)\.(\d+)", said)
+    versions = re.search(r"(?s)(?:Driver|KMD) Version\s*: ([\d.]+).*?CUDA (?:UMD )?Version\s*: (\d+)\.(\d+)", said)
     if not worked or not versions:
         return Check(
             "driver",

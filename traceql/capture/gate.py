@@ -3,21 +3,26 @@
 import atexit
 import logging
 import math
+import multiprocessing.util
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from traceql.capture import runtime
-from traceql.capture.backends import choose_backend
-from traceql.capture.options import label, resolve, variable
+from traceql.capture.backends import applicable, choose_backend
+from traceql.capture.options import OPEN_WINDOWS, label, resolve, unknown_variables, variable
 from traceql.capture.runtime import say
 
+if TYPE_CHECKING:  # `record` also runs this under Python 3.10
+    from typing import Self
+
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _captures: "WeakSet[Capture]" = WeakSet()
 
 
@@ -40,27 +45,37 @@ class Capture:
         profile_memory: bool | None = None,
         with_stack: bool | None = None,
         with_flops: bool | None = None,
+        sync_events: bool | None = None,
     ) -> None:
         self._options = resolve(locals())
         self.paths: list[Path] = []
         """The traces written so far. Under nsys, nsys writes its own."""
         self._windows = list(self._options.steps)  # those not yet finished
         self._latest = -1
-        self._is_recording = self._was_terminated = False
-        self._marker = ExitStack()
+        self._is_recording = self._is_interrupted = False
+        self._signal: int | None = None  # that is ending the process
+        self._marker = runtime.Ranges()
         self._pid = os.getpid()
+        for warning in () if OPEN_WINDOWS in os.environ else unknown_variables():  # `record` has said them
+            say(logging.WARNING, warning)
         if self._windows:
+            self._options = applicable(self._options)
             self._backend = choose_backend(self._options)
             say(logging.INFO, f"Capture settings: {self._options.describe()}")
-            atexit.register(self.close)
+            self._close_at_exit()
             _captures.add(self)
 
+    def _close_at_exit(self) -> None:
+        self._pid = os.getpid()
+        atexit.register(self.close)
+        multiprocessing.util.Finalize(None, self.close, exitpriority=100)  # its children skip atexit
+
     @classmethod
-    def from_env(cls, **defaults: Any) -> Self:
+    def from_env(cls, **defaults: Any) -> "Self":
         """As the constructor, but the environment overrides the arguments."""
         return cls(**{name: value for name, value in defaults.items() if not os.environ.get(variable(name))})
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,6 +85,8 @@ class Capture:
         """Iteration N begins. Repeating N marks a new pass only. Without N, calls are counted from 0."""
         if not self._windows:
             return
+        if os.getpid() != self._pid:  # the loop runs in a forked child
+            self._close_at_exit()
         iteration = self._latest + 1 if iteration is None else int(iteration)
         if self._is_recording:
             self._marker.close()
@@ -82,7 +99,7 @@ class Capture:
         if self._windows and not self._is_recording and iteration in self._windows[0]:
             self._start(iteration)
         if self._is_recording:
-            self._marker = runtime.open_range(f"ProfilerStep#{iteration}")
+            self._marker = runtime.Ranges(f"ProfilerStep#{iteration}")
         self._latest = iteration
 
     def close(self) -> None:
@@ -110,7 +127,7 @@ class Capture:
             self._windows.clear()
             return
         try:
-            if any(other._is_recording for other in _captures):
+            if any(other._is_recording for other in _captures):  # noqa: SLF001
                 raise RuntimeError("another Capture is recording, and a process can have only one profiler")
             runtime.synchronize()
             self._backend.start()
@@ -119,7 +136,8 @@ class Capture:
             return
         self._is_recording, self._first = True, iteration
         self._deadline = time.monotonic() + (self._options.max_seconds or math.inf)
-        self._swap_sigterm(signal.SIG_DFL, self._on_sigterm)
+        self._swap_handlers(signal.SIG_DFL, self._on_signal)
+        self._tell_record(is_open=True)
         say(logging.INFO, f"Capture {label(self._windows[0])} started at iteration {iteration}.")
 
     def _stop(self, early: str | None = None) -> None:
@@ -134,23 +152,36 @@ class Capture:
             say(logging.ERROR, f"The capture {label(window)} did not end cleanly: {error}")
             return
         finally:
-            self._swap_sigterm(self._on_sigterm, signal.SIG_DFL)
-            if self._was_terminated:
-                signal.raise_signal(signal.SIGTERM)
+            self._swap_handlers(self._on_signal, signal.SIG_DFL)
+            self._tell_record(is_open=False)
+            if self._signal and self._is_interrupted:
+                signal.raise_signal(self._signal)
         message = f"Capture {label(window)} recorded iterations {self._first} to {self._latest}"
         message += (f" ({early})" if early else "") + (f": {path}" if path else ".")
         say(logging.WARNING if early else logging.INFO, message)
 
     @staticmethod
-    def _swap_sigterm(expected: Any, replacement: Any) -> None:
-        """By default SIGTERM skips every clean-up. A handler of the program's own is left alone."""
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == expected:
-            signal.signal(signal.SIGTERM, replacement)
+    def _tell_record(*, is_open: bool) -> None:
+        """What is left over tells `traceql record` that a process was killed with its window open."""
+        if directory := os.environ.get(OPEN_WINDOWS):
+            with suppress(OSError):
+                sign = Path(directory, f"rank {runtime.rank()} (process {os.getpid()})")
+                sign.touch() if is_open else sign.unlink()
 
-    def _on_sigterm(self, *_: object) -> None:
+    @staticmethod
+    def _swap_handlers(expected: Any, replacement: Any) -> None:
+        """By default these signals skip every clean-up. A handler of the program's own is left alone."""
+        for number in _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == expected:
+                signal.signal(number, replacement)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._signal = number
         if not self._is_recording and os.getpid() == self._pid:  # in the middle of saving
-            self._was_terminated = True
+            self._is_interrupted = True
             return
-        self.close()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
+        try:
+            self.close()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)

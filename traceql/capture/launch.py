@@ -1,15 +1,19 @@
 """Run a command so that it records itself."""
 
+import logging
 import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from traceql.capture.options import Options, resolve, variable
+from traceql.capture.options import OPEN_WINDOWS, Options, resolve, unknown_variables, variable
+from traceql.capture.runtime import say
 from traceql.model.errors import UsageError
 from traceql.readers.nsys.program import GET_NSYS, export, find_nsys
 
@@ -17,14 +21,24 @@ DEFAULT_STEPS = "5-15"
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-def record(command: list[str], arguments: Mapping[str, object]) -> tuple[int, list[Path]]:
-    """The command's exit status as a shell reports it, and the traces that it wrote."""
+class Recorded(NamedTuple):
+    status: int  # as a shell reports it
+    traces: list[Path]
+    problem: str | None
+
+
+def record(command: list[str], arguments: Mapping[str, object], nsys_options: Sequence[str] = ()) -> Recorded:
+    """`nsys_options` go on to `nsys profile`, each in place of our own of that name."""
+    for warning in unknown_variables():
+        say(logging.WARNING, warning)
     given = {name: value for name, value in arguments.items() if value is not None}
     if "steps" not in given and not os.environ.get(variable("steps")):
         given["steps"] = DEFAULT_STEPS
     options = resolve(given)
     if not options.steps:
         raise UsageError("--steps is empty; give a window such as 5-15.")
+    if nsys_options and options.backend != "nsys":
+        raise UsageError(f"{nsys_options[0]} is an option of nsys; add --backend nsys.")
     if shutil.which(command[0]) is None:
         raise UsageError(
             f"Cannot run {command[0]!r}: no such program; write it as in `traceql record -- python train.py`."
@@ -35,7 +49,10 @@ def record(command: list[str], arguments: Mapping[str, object]) -> tuple[int, li
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         earlier = set(options.out.iterdir())
-        status = _run(_under_nsys(command, options) if options.backend == "nsys" else command, environment)
+        whole = _under_nsys(command, options, nsys_options) if options.backend == "nsys" else command
+        with tempfile.TemporaryDirectory(prefix="traceql-") as windows:
+            status = _run(whole, environment | {OPEN_WINDOWS: windows})
+            killed = sorted(sign.name for sign in Path(windows).iterdir())
     except OSError as error:
         raise UsageError(f"Cannot record ({error}); check the command and the output directory.") from None
     new = sorted(set(options.out.iterdir()) - earlier)
@@ -43,10 +60,27 @@ def record(command: list[str], arguments: Mapping[str, object]) -> tuple[int, li
     for report in (path for path in new if path.suffix == ".nsys-rep"):
         export(report, report.with_suffix(".sqlite"))
         traces.append(report.with_suffix(".sqlite"))
-    return status, traces
+    return Recorded(status, traces, _problem(status, killed, has_traces=bool(traces)))
 
 
-def _under_nsys(command: list[str], options: Options) -> list[str]:
+def _problem(status: int, killed: list[str], *, has_traces: bool) -> str | None:
+    if killed:
+        return (
+            f"The window of {', '.join(killed[:4])} was open when that process was killed, as by SIGKILL for lack of "
+            "memory, so its trace is lost; record fewer steps, or find what killed it."
+        )
+    if has_traces:
+        return None
+    if status:
+        ending = "was killed by SIGKILL" if status == 137 else f"failed with status {status}"
+        return f"No trace was written: the command {ending} before its window opened; find why, and record again."
+    return (
+        "No trace was written: the command must step a torch optimizer until the window opens; "
+        "lower --steps, or use traceql.capture.Capture in a loop without an optimizer."
+    )
+
+
+def _under_nsys(command: list[str], options: Options, own: Sequence[str]) -> list[str]:
     if (nsys := find_nsys()) is None:
         raise UsageError(f"--backend nsys needs nsys; {GET_NSYS}.")
     output = options.out / f"nsys.{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.nsys-rep"
@@ -62,7 +96,8 @@ def _under_nsys(command: list[str], options: Options) -> list[str]:
     if shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists():  # without a GPU nothing can open the range
         end = f"repeat:{len(options.steps)}" if options.steps[1:] else "stop"
         flags += ["--capture-range=cudaProfilerApi", f"--capture-range-end={end}"]
-    return [nsys, "profile", *flags, *command]
+    replaced = {option.partition("=")[0] for option in own}
+    return [nsys, "profile", *(flag for flag in flags if flag.partition("=")[0] not in replaced), *own, *command]
 
 
 def _run(command: list[str], environment: Mapping[str, str]) -> int:

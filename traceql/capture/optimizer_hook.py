@@ -1,11 +1,25 @@
 """Drive a `Capture` from an unedited script's optimizer."""
 
 import functools
+import logging
 import os
+import sys
 import weakref
 from typing import Any
 
+from traceql.capture import runtime
 from traceql.capture.gate import Capture
+from traceql.vocabulary.host import LOOP_ENDED
+
+
+class _AfterSteps(Capture):
+    """Each pass opens when the optimizer has stepped, so the one in which the program ends is no iteration."""
+
+    def close(self) -> None:
+        if self._is_recording and not self._signal and not hasattr(sys, "last_value") and os.getpid() == self._pid:
+            runtime.Ranges(LOOP_ENDED).close()
+            self._latest = max(self._latest - 1, self._first)
+        super().close()
 
 
 class _Counter:
@@ -13,42 +27,76 @@ class _Counter:
 
     def __init__(self) -> None:
         self._pid: int | None = None
+        self._capture: Capture | None = None
+        self._depth = 0
+        self._counted: weakref.ref[Any] | None = None
+        self._parts: list[tuple[int, ...]] = []  # the sets of parameters that one iteration steps in turn
+        self._knows_parts = False
 
     def adopt(self, optimizer: Any) -> None:
         if self._pid != os.getpid():  # only a process that trains gets a capture; torchrun's launcher does not
-            self._pid, self._capture = os.getpid(), Capture()
-            self._counted: weakref.ref[Any] | None = None
-            self._depth = 0
-            self._capture.step()
-        kind = type(optimizer)
-        if not vars(kind).get("_traceql_counted"):
-            kind.step, kind._traceql_counted = self._counting(kind.step), True
+            self._pid, self._counted, self._depth = os.getpid(), None, 0
+            try:
+                self._capture = _AfterSteps()
+                self._capture.step()
+            except Exception as error:
+                runtime.say(logging.ERROR, f"Nothing will be recorded: {error}")
+        vars(optimizer)["_traceql_groups"] = sum(bool(group["params"]) for group in optimizer.param_groups)
+        if not vars(kind := type(optimizer)).get("_traceql_counted"):
+            kind.step, kind._traceql_counted = self.counting(kind.step), True  # noqa: SLF001
 
-    def _counting(self, step: Any) -> Any:
+    def counting(self, step: Any) -> Any:
         # torch's own step hooks run inside the optimizer's range, which stopping the profiler would leave open.
         @functools.wraps(step)
-        def counting_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        def counting_step(stepper: Any, *args: Any, **kwargs: Any) -> Any:
             self._depth += 1
             try:
-                result = step(optimizer, *args, **kwargs)
+                result = step(stepper, *args, **kwargs)
             finally:
                 self._depth -= 1
-            if self._depth == 0:
+            if self._depth == 0 and self._capture:
                 if self._counted is None or self._counted() is None:
-                    self._counted = weakref.ref(optimizer)
-                if self._counted() is optimizer:
+                    self._counted = weakref.ref(stepper)
+                if self._counted() is stepper and self._ends_iteration(stepper):
                     self._capture.step()
             return result
 
         return counting_step
 
+    def _ends_iteration(self, stepper: Any) -> bool:
+        """A sharding wrapper shows its optimizer one group at a time. The last of them ends the iteration."""
+        groups = [group["params"] for group in getattr(stepper, "param_groups", ())]
+        part, whole = (
+            tuple(id(parameters[0]) for parameters in groups if parameters),
+            getattr(stepper, "_traceql_groups", 0),
+        )
+        if not part or len(part) >= whole:
+            return True
+        if part not in self._parts and not self._knows_parts:
+            self._parts.append(part)
+            self._knows_parts = len(part) * len(self._parts) == whole
+            return self._knows_parts
+        if not self._knows_parts and self._capture:  # some group is never stepped, so the first end was missed
+            self._knows_parts = True
+            self._capture.step()
+        return part == self._parts[-1] or part not in self._parts
 
-def install(optimizer_class: Any) -> None:
-    counter, construct = _Counter(), optimizer_class.__init__
+
+_counter = _Counter()
+
+
+def install(module: Any) -> None:
+    """`module` has just been imported: torch's optimizer, or DeepSpeed's engine, which steps it once a
+    parameter group.
+    """
+    if engine := getattr(module, "DeepSpeedEngine", None):
+        engine._take_model_step = _counter.counting(engine._take_model_step)  # noqa: SLF001
+        return
+    construct = module.Optimizer.__init__
 
     @functools.wraps(construct)
     def constructing(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         construct(optimizer, *args, **kwargs)
-        counter.adopt(optimizer)
+        _counter.adopt(optimizer)
 
-    optimizer_class.__init__ = constructing
+    module.Optimizer.__init__ = constructing

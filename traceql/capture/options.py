@@ -1,5 +1,6 @@
 """A capture's options, from arguments or from `TRACEQL_` and the argument's name in capitals."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +11,19 @@ from typing import Any
 
 from traceql.model.errors import UsageError
 
+Ranks = str | int | Iterable[int] | None
+OPEN_WINDOWS = "TRACEQL_OPEN_WINDOWS"  # `record` names a directory in which each open window leaves a file
+_OTHER_VARIABLES = (
+    "CACHE_DIR",
+    "CACHE_MAX_MB",
+    "NO_CACHE",
+    "DEBUG",
+    "NSYS",
+    "NSYS_TIMEOUT",
+    "COMPLETE",
+    "PYTHON",
+    "OPEN_WINDOWS",
+)
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -24,6 +38,7 @@ class Options:
     profile_memory: bool = False
     with_stack: bool = False
     with_flops: bool = False
+    sync_events: bool = True
 
     def describe(self) -> str:
         ranks = (
@@ -64,6 +79,13 @@ def _ranks(value: Any) -> tuple[range, ...] | None:
     return None if text.strip().lower() == "all" else tuple(_runs(text, inclusive=True))
 
 
+def ranks_in(value: Ranks) -> tuple[range, ...]:
+    try:
+        return _ranks(value) or (range(2**31),)
+    except (ValueError, TypeError):
+        raise UsageError(f"ranks={value!r} is not valid; give {_PARSERS['ranks'][1]}.") from None
+
+
 def _backend(value: Any) -> str:
     return {name: name for name in ("auto", "torch", "nsys")}[str(value).strip().lower()]
 
@@ -89,6 +111,18 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 def variable(name: str) -> str:
     return f"TRACEQL_{name.upper()}"
+
+
+def unknown_variables() -> list[str]:
+    """A warning for each variable that looks like one of ours and is none."""
+    known = [variable(name) for name in (*(field.name for field in fields(Options)), *_OTHER_VARIABLES)]
+    unknown = (name for name in os.environ if name.startswith("TRACEQL_") and name not in known)
+    return [
+        f"{name} is no variable of traceql's and is ignored; "
+        f"did you mean {difflib.get_close_matches(name, known, 1, 0)[0]}?"
+        for name in sorted(unknown)
+        if not name.startswith(("TRACEQL_TEST_", "TRACEQL_CORPUS"))
+    ]
 
 
 def resolve(arguments: Mapping[str, Any]) -> Options:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,8 @@ def say(level: int, message: str) -> None:
     if logger.hasHandlers():
         logger.log(level, message)
     else:
-        print(f"traceql: {message}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # after a hang-up there is no terminal
+            print(f"traceql: {message}", file=sys.stderr, flush=True)
 
 
 def loaded_torch() -> Any:
@@ -45,23 +46,29 @@ def launcher_world_size() -> int | None:
     return None if _process_group() else _from_environment(*WORLD_SIZE_VARIABLES)
 
 
-def is_main_process() -> bool:
+def runs_on(ranks: tuple[range, ...] | None) -> bool:
+    """Whether this is the main process of one of the ranks; with none given, of rank 0."""
     data: Any = sys.modules.get("torch.utils.data")
-    return rank() == 0 and not (data and data.get_worker_info())
+    return any(rank() in run for run in ranks or (range(1),)) and not (data and data.get_worker_info())
 
 
 def under_nsys() -> bool:
     return "NSYS_PROFILING_SESSION_ID" in os.environ or "libToolsInjection" in os.environ.get("LD_PRELOAD", "")
 
 
-def uses_gpu() -> bool:
+def _gpu_in_use() -> Any:
     torch = loaded_torch()
-    return bool(torch and torch.cuda.is_initialized())
+    kinds = (getattr(torch, name, None) for name in ("cuda", "xpu"))
+    return next((kind for kind in kinds if kind and kind.is_initialized()), None)
+
+
+def uses_gpu() -> bool:
+    return _gpu_in_use() is not None
 
 
 def synchronize() -> None:
     if uses_gpu():
-        loaded_torch().cuda.synchronize()
+        (_gpu_in_use() or loaded_torch().cuda).synchronize()
 
 
 Nvtx = tuple[Callable[[str], Any], Callable[[Any], Any]]
@@ -84,11 +91,23 @@ def nvtx_functions() -> Nvtx | None:
     return _nvtx_package()
 
 
-def open_range(name: str) -> ExitStack:
-    """A `record_function` and an NVTX range, as far as their libraries are there. Close the result to end them."""
-    ranges = ExitStack()
-    if torch := loaded_torch():
-        ranges.enter_context(torch.profiler.record_function(name))
-    if nvtx := nvtx_functions():
-        ranges.callback(nvtx[1], nvtx[0](name))
-    return ranges
+class Ranges:
+    """An open `record_function` and NVTX range, as far as their libraries are there. With no name, nothing."""
+
+    __slots__ = ("_nvtx", "_recorded")
+
+    def __init__(self, name: str | None = None) -> None:
+        self._recorded = self._nvtx = None
+        if name is None:
+            return
+        if torch := loaded_torch():
+            self._recorded = torch.profiler.record_function(name).__enter__()
+        if nvtx := nvtx_functions():
+            self._nvtx = nvtx[1], nvtx[0](name)
+
+    def close(self) -> None:
+        recorded, nvtx, self._recorded, self._nvtx = self._recorded, self._nvtx, None, None
+        if nvtx:
+            nvtx[0](nvtx[1])
+        if recorded:
+            recorded.__exit__(None, None, None)

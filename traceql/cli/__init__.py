@@ -20,7 +20,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _module in (inspect, whatif, check, steps, explain, query, compare, report, export, doctor):
-    app.command(cls=check.CheckCommand if _module is check else None)(getattr(_module, _module.__name__.rpartition(".")[2]))
+    app.command(cls=check.CheckCommand if _module is check else None)(
+        getattr(_module, _module.__name__.rpartition(".")[2])
+    )
 app.command(context_settings={"allow_interspersed_args": False})(record.record)
 
 

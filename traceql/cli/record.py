@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
+import traceql
 from traceql.cli import shared
+from traceql.cli.inspect import inspect
 
 
 def record(
@@ -17,24 +19,26 @@ def record(
     ] = None,
     backend: Annotated[Literal["torch", "nsys"] | None, Option(help="The profiler (torch).")] = None,
     ranks: Annotated[str | None, Option(metavar="0,8-15", help="The ranks that record (all).")] = None,
+    follow_forks: Annotated[bool, Option(help="nsys: trace forked workers, which can deadlock some programs.")] = True,
+    event_trace: Annotated[
+        bool, Option("--event-trace", help="nsys: record CUDA events, for an exact replay.")
+    ] = False,
+    nsys_option: Annotated[list[str] | None, Option(metavar="--NAME=VALUE", help="Passed on to nsys profile.")] = None,
 ) -> None:
     """Profile an unedited training script, then inspect the result.
 
     Exits with the command's own status. The other TRACEQL_ variables of Capture apply too.
     """
     from traceql.capture import launch
-    from traceql.cli.inspect import inspect
-    from traceql.model.errors import TraceError
 
-    status, traces = launch.record(command, {"steps": steps, "out": out, "backend": backend, "ranks": ranks})
+    own = [*["--trace-fork-before-exec=false"] * (not follow_forks), *["--cuda-event-trace=true"] * event_trace]
+    arguments = {"steps": steps, "out": out, "backend": backend, "ranks": ranks}
+    status, traces, problem = launch.record(command, arguments, [*own, *(nsys_option or ())])
+    if problem:
+        shared.complain(problem)
     try:
         if traces:
             inspect([str(path) for path in traces])
-        else:
-            shared.complain(
-                "No trace was written: the command must step a torch optimizer until the window opens; "
-                "lower --steps, or use traceql.capture.Capture in a loop without an optimizer."
-            )
-    except (TraceError, typer.Exit):
+    except (traceql.TraceError, typer.Exit):
         status = status or shared.EXIT_UNUSABLE
     raise typer.Exit(status)

@@ -12,7 +12,9 @@ def report(
     paths: shared.Paths,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.html")] = Path("report.html"),
     step: shared.Step = None,
-    steps: Annotated[str | None, typer.Option(metavar="A-B", help="Hold steps A to B-1 in the timeline of a large trace.")] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="A-B", help="Hold steps A to B-1 in the timeline of a large trace.")
+    ] = None,
     graph_trace: shared.GraphTrace = None,
     engine: shared.Engine = "local",
     address: shared.Address = None,
@@ -22,7 +24,13 @@ def report(
     held = shared.positions(steps)
     with shared.progress_bar() as progress:
         result = traceql.inspect(
-            paths, step=step, graph_trace=graph_trace, cache=not no_cache, engine=engine, address=address, progress=progress
+            paths,
+            step=step,
+            graph_trace=graph_trace,
+            cache=not no_cache,
+            engine=engine,
+            address=address,
+            progress=progress,
         )
     with shared.cleaning_up_on_term():
         result.save_html(output, held)

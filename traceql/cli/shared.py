@@ -24,11 +24,15 @@ EXIT_FAILED, EXIT_UNUSABLE = 1, 2
 _PROGRESS_AFTER_SECONDS = 0.7
 _MOST_ERRORS = 20
 
-Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, directories or globs; - is standard input.")]
+Paths = Annotated[
+    list[str], typer.Argument(metavar="PATH...", help="Files, directories or globs; - is standard input.")
+]
 OnePath = Annotated[str, typer.Argument(metavar="PATH", help="A trace, a log, an export or a job's directory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown for an issue or a pull request.")]
-Step = Annotated[str | None, typer.Option(metavar="REGEX", help="The range, or else the API call, that opens each step.")]
+Step = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="The range, or else the API call, that opens each step.")
+]
 Steps = Annotated[str | None, typer.Option(metavar="A-B", help="Only the steps at positions A to B-1.")]
 GraphTrace = Annotated[str | None, typer.Option(metavar="PATH", help="A trace of the CUDA graphs being built.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]

@@ -2,7 +2,9 @@ import traceql
 from traceql.cli import shared
 
 
-def steps(path: shared.OnePath, json: shared.Json = False, step: shared.Step = None, no_cache: shared.NoCache = False) -> None:
+def steps(
+    path: shared.OnePath, json: shared.Json = False, step: shared.Step = None, no_cache: shared.NoCache = False
+) -> None:
     """List the steps, with idle, warm-up and outlier ones marked."""
     with shared.progress_bar() as progress:
         result = traceql.inspect(path, step=step, cache=not no_cache, progress=progress)

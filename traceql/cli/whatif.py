@@ -13,7 +13,8 @@ def whatif(
         list[str] | None, Option(metavar="REGEX=FACTOR", help="GPU records by name, class, operator or module.")
     ] = None,
     without: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A part of the step, straggler, or a host range, operator or call.")
+        list[str] | None,
+        Option(metavar="NAME", help="A part of the step, straggler, or a host range, operator or call."),
     ] = None,
     graphs: Annotated[bool, Option("--graphs", help="Launching costs the host nothing.")] = False,
     overlap: Annotated[bool, Option("--overlap", help="Collectives and copies hold up only the step's end.")] = False,
@@ -29,7 +30,14 @@ def whatif(
     for pattern, factor in map(_pattern_and_factor, faster or ()):
         factors[pattern] = factors.get(pattern, 1) * factor
     result = traceql.whatif(
-        paths, faster=factors, without=without, graphs=graphs, overlap=overlap, step=step, graph_trace=graph_trace, cache=not no_cache
+        paths,
+        faster=factors,
+        without=without,
+        graphs=graphs,
+        overlap=overlap,
+        step=step,
+        graph_trace=graph_trace,
+        cache=not no_cache,
     )
     if json:
         shared.print_json(result.to_dict())

@@ -36,11 +36,15 @@ def kernel_note(find: Callable[[Scope, pl.DataFrame], Waste | None]) -> Rule:
         wasted_ns, kernel_ns = (rows.select(LENGTH.sum()).item() for rows in (waste.kernels, kernels))
         if not wasted_ns or wasted_ns < NOTE_KERNEL_SHARE(scope.limits) * kernel_ns:
             return
-        modules, functions, operators = (_places(waste.kernels, column) for column in ("module", "function", "operator"))
+        modules, functions, operators = (
+            _places(waste.kernels, column) for column in ("module", "function", "operator")
+        )
         line = [function.rpartition("/")[2] for function in functions[:1]] if len(modules) < 2 else []
         place = listing(modules or ([] if line else operators)) + (" at " if modules and line else "") + "".join(line)
         yield Claim(
-            message=f"{waste.what} take {percent(wasted_ns / kernel_ns)} of kernel time{f', in {place}' if place else ''}.",
+            message=(
+                f"{waste.what} take {percent(wasted_ns / kernel_ns)} of kernel time{f', in {place}' if place else ''}."
+            ),
             evidence={"share": wasted_ns / kernel_ns, "kernel_ns": wasted_ns, "kernels": waste.kernels.height}
             | {"modules": modules, "functions": functions, "operators": operators},
             fix=scope.fix(None, waste.fix),
@@ -55,6 +59,8 @@ def kernel_note(find: Callable[[Scope, pl.DataFrame], Waste | None]) -> Rule:
 def _places(kernels: pl.DataFrame, column: str) -> list[str]:
     if not kernels[column].count():
         return []
-    totals = kernels.group_by(pl.col(column).cast(pl.String)).agg(total=LENGTH.sum()).sort("total", column, descending=True)
+    totals = (
+        kernels.group_by(pl.col(column).cast(pl.String)).agg(total=LENGTH.sum()).sort("total", column, descending=True)
+    )
     large = totals.filter(pl.col("total") >= _NAMED_SHARE * pl.sum("total")).drop_nulls()
     return [shorten(name, 120) for name in large[column].head(_PLACES)]

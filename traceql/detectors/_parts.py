@@ -10,7 +10,9 @@ from traceql.model.thresholds import Threshold
 from traceql.model.wording import shorten
 
 
-def part_rule(part: str, limit: Threshold, subject: str, fix: Callable[[Scope], str], assumption: str | None = None) -> Rule:
+def part_rule(
+    part: str, limit: Threshold, subject: str, fix: Callable[[Scope], str], assumption: str | None = None
+) -> Rule:
     def check(scope: Scope) -> Iterator[Claim]:
         part_ns, traced = int(scope.windows[f"{part}_ns"].sum()), scope.traced
         # Kernels that ran but were not recorded may have hidden all of it.

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import polars as pl
+
 from traceql.analysis.digest import digest
+from traceql.analysis.intervals import EMPTY
 from traceql.analysis.jobs.grouping import Job, group_jobs
 from traceql.analysis.replay.replay import affordable_replay
 from traceql.analysis.steps.process import last_regime
@@ -58,7 +61,11 @@ def _finding(name: str, rule: Rule, claim: Claim, predicted: float | None, pid: 
 def _predicted(scope: Scope, claim: Claim) -> float | None:
     """By replay; by arithmetic only where there is no GPU work that could take the fault's place."""
     process = scope.traced
-    if claim.remedy is None or process is None or not (process.activity.has_launched_work or len(process.activity.launches)):
+    if (
+        claim.remedy is None
+        or process is None
+        or not (process.activity.has_launched_work or len(process.activity.launches))
+    ):
         return claim.estimate
     replay = affordable_replay(process, last_regime(scope.windows)) if scope.is_complete else None
     return replay.speedup(claim.remedy) if replay else None
@@ -90,7 +97,9 @@ class _Judge:
             for claim in _claims(check, scope):
                 finding = _finding(name, rule, claim, _predicted(scope, claim) if predicts else None, pid)
                 self.findings.append(finding)
-                self.among_workers.append(_finding(name, rule, claim.among_workers, None, pid) if claim.among_workers else finding)
+                self.among_workers.append(
+                    _finding(name, rule, claim.among_workers, None, pid) if claim.among_workers else finding
+                )
                 if rule.means and claim.cause != _FAILED:
                     self.meanings.setdefault(rule.means, finding)
                 if rule.explains:
@@ -108,7 +117,10 @@ def is_complete(analysis: Analysis) -> bool:
 
 def judge(analysis: Analysis, request: Request) -> Digest:
     in_full = request.detail > Detail.TIMING
-    judged, result = _Judge(analysis, Stage.COST if in_full else Stage.TIMING, predicts=in_full), digest(analysis, request)
+    judged, result = (
+        _Judge(analysis, Stage.COST if in_full else Stage.TIMING, predicts=in_full),
+        digest(analysis, request),
+    )
     result.summary.findings = sorted(judged.findings, key=by_importance)
     result.summary.complete, result.meanings = "incomplete" not in judged.meanings, judged.meanings
     if judged.meanings.keys() & {"incomplete", "not-timed"}:
@@ -122,5 +134,22 @@ def judge(analysis: Analysis, request: Request) -> Digest:
 
 def job_findings(job: Job) -> list[Finding]:
     checks = ((name, rule, rule.job) for name, rule in _rules(Stage.COST) if rule.job)
-    findings = [_finding(name, rule, claim, claim.estimate, None) for name, rule, check in checks for claim in _claims(check, job)]
+    findings = [
+        _finding(name, rule, claim, claim.estimate, None)
+        for name, rule, check in checks
+        for claim in _claims(check, job)
+    ]
     return sorted(findings, key=by_importance)
+
+
+def places_of(analysis: Analysis, findings: list[Finding]) -> dict[str, pl.DataFrame]:
+    """For each rule with a finding, the steps that it concerns."""
+    places = {}
+    for name, pids in ((one.rule, {other.pid for other in findings if other.rule == one.rule}) for one in findings):
+        if concerns := rule_named(name).concerns:
+            own = [process for process in analysis.traced if process.pid in pids or None in pids]
+            steps = [
+                (one.public_steps if one.has_steps else one.windows).filter(concerns(analysis.limits)) for one in own
+            ]
+            places[name] = pl.concat([EMPTY, *(rows.select(EMPTY.columns) for rows in steps)])
+    return places

@@ -19,5 +19,9 @@ _FIX = (
 )
 
 RULE = part_rule(
-    "communication", SHARE, "Communication not hidden by compute", lambda scope: scope.fix(None, _FIX), "if it took no time"
+    "communication",
+    SHARE,
+    "Communication not hidden by compute",
+    lambda scope: scope.fix(None, _FIX),
+    "if it took no time",
 )

@@ -30,9 +30,13 @@ def _find(scope: Scope, kernels: pl.DataFrame) -> Waste:
     gain = min(_GAIN, faster / peaks["fp32"]) if faster and "fp32" in peaks else _GAIN
     autocast = "run under torch.autocast in 16 bits"
     return Waste(
-        kernels.filter(pl.col("kernel_class") == "gemm", renamed(kernels["name"], precision_of) == "fp32").with_columns(factor=1 / gain),
+        kernels.filter(pl.col("kernel_class") == "gemm", renamed(kernels["name"], precision_of) == "fp32").with_columns(
+            factor=1 / gain
+        ),
         "Matrix products in full FP32",
-        f'Set torch.set_float32_matmul_precision("high"), or {autocast}.' if has_tf32 else f"This GPU gains nothing from TF32, so {autocast}.",
+        f'Set torch.set_float32_matmul_precision("high"), or {autocast}.'
+        if has_tf32
+        else f"This GPU gains nothing from TF32, so {autocast}.",
         f"if they run {gain:.2g} times as fast",
     )
 

@@ -30,14 +30,21 @@ def _check(scope: Scope) -> Iterator[Claim]:
     if process is None or not scope.is_complete or scope.windows["gpu_idle_ns"].sum() < least_ns:
         return
     waits = queued(process.gaps).filter(LENGTH > LAUNCH_LATENCY_US(scope.limits) * 1000)
-    waits = intervals.subtract(intervals.intersect(waits, process.time_of(scope.windows)), scope.analysis.used_by_others(process))
+    waits = intervals.subtract(
+        intervals.intersect(waits, process.time_of(scope.windows)), scope.analysis.used_by_others(process)
+    )
     if (queued_ns := intervals.length(waits)) < least_ns:
         return
     longest_ns, estimate = waits.select(LENGTH.max()).item(), speedup(scope.total_ns, queued_ns)
     yield Claim(
         message=f"For {scope.amount(queued_ns)} the GPU has work queued and runs nothing that this trace shows; the longest "
         f"wait is {duration(longest_ns)}.",
-        evidence={"share": queued_ns / scope.total_ns, "queued_ns": queued_ns, "longest_ns": longest_ns, "estimated_speedup": estimate},
+        evidence={
+            "share": queued_ns / scope.total_ns,
+            "queued_ns": queued_ns,
+            "longest_ns": longest_ns,
+            "estimated_speedup": estimate,
+        },
         fix="The host is not at fault: look for another process on this GPU, a peer or event that it waits for, or kernels "
         "that were not recorded.",
         at_stake_ns=queued_ns,
@@ -51,6 +58,8 @@ RULE = Rule(
     stage=Stage.TIMING,
     severity="warning",
     thresholds=(SHARE, LAUNCH_LATENCY_US),
-    concerns=lambda limits: pl.col("queued_ns") >= SHARE(limits) * pl.col("duration_ns"),
+    concerns=lambda limits: (
+        pl.col("queued_ns").fill_null(pl.col("gpu_idle_ns")) >= SHARE(limits) * pl.col("duration_ns")
+    ),
     process=_check,
 )

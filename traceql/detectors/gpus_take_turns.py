@@ -19,7 +19,7 @@ def _check(scope: Scope) -> Iterator[Claim]:
     if scope.traced is None or (count := len((activity := scope.traced.activity).devices)) < 2:
         return
     some, *each = (
-        intervals.covered(busy, scope.windows).sum() / scope.total_ns
+        int(intervals.covered(busy, scope.windows).sum()) / scope.total_ns
         for busy in (activity.busy, *(activity.busy_by_device[device] for device in activity.devices))
     )
     if some >= _LEAST_BUSY and sum(each) <= _MOST_OVERLAP * some and max(each) <= _MOST_EACH:

@@ -69,12 +69,16 @@ def _check(scope: Scope) -> Iterator[Claim]:
     if process is None or idle_ns < least_ns or not process.activity.has_launched_work or not scope.is_complete:
         return
     explained = (times for part, times in process.host_parts.items() if part in scope.explained)
-    gaps = intervals.subtract(process.starved_in(scope.windows), intervals.union(*explained, scope.analysis.used_by_others(process)))
+    gaps = intervals.subtract(
+        process.starved_in(scope.windows), intervals.union(*explained, scope.analysis.used_by_others(process))
+    )
     if (starved_ns := intervals.length(gaps)) < least_ns:
         return
     claim, has_stacks = _diagnose(scope, process, gaps), "python" in process.activity.op_kinds
     caveats = " Python stacks were recorded, which inflates this." if has_stacks and claim.cause not in CAUSES else ""
-    caveats += "" if process.has_steps or claim.cause == "cold-start" else " With no steps marked, this may include start-up."
+    caveats += (
+        "" if process.has_steps or claim.cause == "cold-start" else " With no steps marked, this may include start-up."
+    )
     estimate = speedup(scope.total_ns, starved_ns)
     evidence = {"share": starved_ns / scope.total_ns, "gpu_idle_ns": idle_ns, "starved_ns": starved_ns}
     is_once = claim.cause == "cold-start"  # no step gets faster for leaving it out of the capture
@@ -99,34 +103,65 @@ def _diagnose(scope: Scope, process: TracedProcess, gaps: pl.DataFrame) -> Claim
     stall_share = intervals.length(stalls) / starved_ns
     doing = [(shorten(name, 70), share) for name, share in occupations(process, gaps)[:3] if share >= 0.05]
     mostly_unnamed = sum(share for _, share in doing) < 0.5
-    meanwhile = ", ".join([*(f"{name} ({percent(share)})" if process.has_steps else f"{name} ({duration(share * starved_ns)})" for name, share in doing), *["unmarked or scattered code"] * mostly_unnamed])
-    evidence = {"short_gap_share": short_share, "stall_share": stall_share, "operator": None, "ranges": [name for name, _ in doing]}
+    meanwhile = ", ".join(
+        [
+            *(
+                f"{name} ({percent(share)})" if process.has_steps else f"{name} ({duration(share * starved_ns)})"
+                for name, share in doing
+            ),
+            *["unmarked or scattered code"] * mostly_unnamed,
+        ]
+    )
+    evidence = {
+        "short_gap_share": short_share,
+        "stall_share": stall_share,
+        "operator": None,
+        "ranges": [name for name, _ in doing],
+    }
 
     def claim(cause: str, share: float | None, clause: str, remedy: Change, assumption: str, **more: object) -> Claim:
         facts = evidence | {"cause_share": share, **more}
-        return Claim(cause=cause, message=clause, fix=_FIXES[cause], evidence=facts, remedy=remedy, assumption=assumption)
+        return Claim(
+            cause=cause, message=clause, fix=_FIXES[cause], evidence=facts, remedy=remedy, assumption=assumption
+        )
 
     shares = {}
     for cause, rows in host_causes(process, scope.windows, gaps):
         times = intervals.union(rows)
         share = shares[cause] = int(intervals.covered(times, gaps).sum()) / starved_ns
         if share >= 0.5:
-            totals = rows.group_by("name").agg(pl.len(), total=LENGTH.sum()).sort("total", "name", descending=True).head(2)
+            totals = (
+                rows.group_by("name").agg(pl.len(), total=LENGTH.sum()).sort("total", "name", descending=True).head(2)
+            )
             large = totals.filter(pl.col("total") >= pl.max("total") / 5).rows()
-            calls = ", ".join(f"{shorten(name, 50)} ({plural(count, 'call')}, {duration(ns)})" for name, count, ns in large)
-            return claim(cause, share, f"the host is {_DOING[cause]}, in {calls}", Change(host_time=times), "without those calls")
+            calls = ", ".join(
+                f"{shorten(name, 50)} ({plural(count, 'call')}, {duration(ns)})" for name, count, ns in large
+            )
+            return claim(
+                cause, share, f"the host is {_DOING[cause]}, in {calls}", Change(host_time=times), "without those calls"
+            )
     if short_share > 0.5:
         clause = f"{percent(short_share)} of that is gaps under {gap_us:g} us between kernels"
-        return claim("launch-bound", short_share, clause, Change(graphs=True), "if launching cost nothing, as in a CUDA graph")
+        return claim(
+            "launch-bound", short_share, clause, Change(graphs=True), "if launching cost nothing, as in a CUDA graph"
+        )
     if stall_share > 0.5:
-        operator = shorten(stalls.group_by("operator").agg(total=LENGTH.sum()).sort("total", "operator")["operator"][-1])
-        calls = tuple(f"^{re.escape(name)}$" for name in stalls["call"].unique())
+        operator = shorten(
+            stalls.group_by("operator").agg(total=LENGTH.sum()).sort("total", "operator")["operator"][-1]
+        )
+        blocking = tuple(f"^{re.escape(name)}$" for name in stalls["call"].unique())
         clause = f"the host blocks in {operator}, then the GPU runs dry during {meanwhile}"
-        return claim("sync-stall", stall_share, clause, Change(without=calls), "without the blocking call", operator=operator)
+        return claim(
+            "sync-stall", stall_share, clause, Change(without=blocking), "without the blocking call", operator=operator
+        )
     remedy = (Change(host_time=gaps), "at best, with none of that host work")
     if longest_ns > starved_ns / 2:
-        found = claim("host-work", None, f"one gap lasts {duration(longest_ns)}, and the host is in {meanwhile}", *remedy)
-        return replace(found, fix="Speed that work up or overlap it with the GPU's; if it happens only once, profile after it.")
+        found = claim(
+            "host-work", None, f"one gap lasts {duration(longest_ns)}, and the host is in {meanwhile}", *remedy
+        )
+        return replace(
+            found, fix="Speed that work up or overlap it with the GPU's; if it happens only once, profile after it."
+        )
     found = claim("host-work", None, f"the host is in {meanwhile}; the longest gap is {duration(longest_ns)}", *remedy)
     if (share := shares.get("cold-start", 0)) >= 0.25:
         start_up = f"{percent(share)} of it is start-up, such as compilers and module loads: profile after a warm-up."

@@ -69,5 +69,9 @@ def _check(scope: Scope) -> Iterator[Claim]:
 
 
 RULE = Rule(
-    stage=Stage.CAPTURE, severity="warning", thresholds=(IDLE_STEPS, STEP_SHARE, TIME_SHARE), concerns=lambda _: IDLE, process=_check
+    stage=Stage.CAPTURE,
+    severity="warning",
+    thresholds=(IDLE_STEPS, STEP_SHARE, TIME_SHARE),
+    concerns=lambda _: IDLE,
+    process=_check,
 )

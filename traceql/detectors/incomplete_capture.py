@@ -55,7 +55,9 @@ def _check_file(scope: Scope) -> Iterator[Claim]:
 def _only_unfinished(scope: Scope, message: str) -> bool:
     """nsys also counts as dropped the few records of work that was under way when it stopped."""
     count = re.search(UNFINISHED_RECORDS, message)
-    return count is not None and int(count[1]) < UNFINISHED_SHARE(scope.limits) * scope.analysis.frames["kernels"].height
+    return (
+        count is not None and int(count[1]) < UNFINISHED_SHARE(scope.limits) * scope.analysis.frames["kernels"].height
+    )
 
 
 def _check_launches(scope: Scope) -> Iterator[Claim]:
@@ -68,7 +70,11 @@ def _check_launches(scope: Scope) -> Iterator[Claim]:
     calls, evidence = plural(len(launches), "launch call"), {"lost_launches": len(launches)}
     if cause == "steps-without-kernels":
         lost = process.steps.filter("lost")["step"]
-        which = f"{len(lost):,} of {plural(process.steps.height, 'step')} (at {number_runs(lost)})" if len(lost) else "Whole steps"
+        which = (
+            f"{len(lost):,} of {plural(process.steps.height, 'step')} (at {number_runs(lost)})"
+            if len(lost)
+            else "Whole steps"
+        )
         yield Claim(
             cause=cause,
             message=f"{which} made {calls} and the capture has none of those kernels.",

@@ -18,7 +18,9 @@ from traceql.vocabulary.kernels import LAYOUT_CONVERSION
 
 def _find(scope: Scope, kernels: pl.DataFrame) -> Waste:
     return Waste(
-        kernels.filter(matches(kernels["name"], LAYOUT_CONVERSION), pl.col("kernel_class") == "memory").with_columns(factor=0.0),
+        kernels.filter(matches(kernels["name"], LAYOUT_CONVERSION), pl.col("kernel_class") == "memory").with_columns(
+            factor=0.0
+        ),
         "Conversions between NCHW and NHWC",
         "Move the model and its inputs to memory_format=torch.channels_last.",
         "if the conversions go",

@@ -34,7 +34,9 @@ def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
     rows = kernels.filter(pl.col("kernel_class") == "gemm")
     if rows.is_empty():
         return None
-    is_half = matches(rows["input_types"], r'^\["c10::(BFloat16|Half)"') | renamed(rows["name"], precision_of).is_in(["bf16", "fp16"])
+    is_half = matches(rows["input_types"], r'^\["c10::(BFloat16|Half)"') | renamed(rows["name"], precision_of).is_in(
+        ["bf16", "fp16"]
+    )
     rows = rows.with_columns(size=renamed(rows["input_dims"], _odd_size))
     rows = rows.filter(matches(rows["name"], MISALIGNED) | (is_half & pl.col("size").is_not_null()))
     sizes = rows.drop_nulls("size").group_by("size").agg(total=LENGTH.sum()).sort("total")["size"]

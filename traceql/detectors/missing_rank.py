@@ -21,7 +21,12 @@ _LARGEST_WORLD = 1 << 22
 
 def _check(job: Job) -> Iterator[Claim]:
     first = job.digests[0].summary
-    if first.rank is None or len(job.members) > len(job.digests) or not first.world_size or first.world_size > _LARGEST_WORLD:
+    if (
+        first.rank is None
+        or len(job.members) > len(job.digests)
+        or not first.world_size
+        or first.world_size > _LARGEST_WORLD
+    ):
         return
     missing = sorted(set(range(first.world_size)) - {digest.summary.rank for digest in job.digests})
     if missing:

@@ -39,7 +39,9 @@ PARTIAL_SHARE = Threshold("offload-partial-share", 0.2, "The share of a run that
 STEPS = Threshold("offload-steps", 2, "How many dominated steps that takes", "count")
 TURNS = Threshold("offload-turns", 10, "With no steps: turns of copies and kernels for a warning", "count")
 CAUSE_SHARE = Threshold("offload-cause-share", 0.1, "Share of the offload that a mechanism needs to be its cause")
-ROUND_TRIP_SHARE = Threshold("round-trip-share", 0.25, "For `round-trip`: the lesser direction's bytes over the greater's")
+ROUND_TRIP_SHARE = Threshold(
+    "round-trip-share", 0.25, "For `round-trip`: the lesser direction's bytes over the greater's"
+)
 OFFLOAD, BYTES = pl.col("offload_ns"), pl.col("bytes")
 _FIXES = {
     "sleep-wake": "Turn sleep or offload off so that the state stays on the GPU (slime/vime: --no-offload-train; TRL: "
@@ -66,11 +68,16 @@ def _check(scope: Scope) -> Iterator[Claim]:
     share = int(scope.windows["offload_ns"].sum()) / scope.total_ns
     if first_alone and working.height > 1:
         if scope.windows is next(iter(process.alike.values())):
-            yield _claim(replace(scope, windows=working.head(1)), "The first step looks like a model being loaded, and is left out")
+            yield _claim(
+                replace(scope, windows=working.head(1)),
+                "The first step looks like a model being loaded, and is left out",
+            )
     elif traced and (traced.markers is None or traced.markers.from_kernels):
         if share >= SHARE(limits):
             yield _claim(scope, None if _turns(traced) >= TURNS(limits) else "This may be one-off loading")
-    elif share >= SHARE(limits) or (share >= PARTIAL_SHARE(limits) and scope.windows.filter(_is_dominated(limits)).height >= STEPS(limits)):
+    elif share >= SHARE(limits) or (
+        share >= PARTIAL_SHARE(limits) and scope.windows.filter(_is_dominated(limits)).height >= STEPS(limits)
+    ):
         claim = _claim(scope, None)
         is_load = first_alone and claim.cause == "one-way" and (_turns(traced) if traced else 0) < TURNS(limits)
         yield _claim(scope, "The only step looks like a model being loaded") if is_load else claim
@@ -118,7 +125,11 @@ def _parked_bytes(copies: pl.DataFrame) -> int:
     """The most that is on the host at once: what goes out, less what has come back."""
     out = pl.when(pl.col("direction") == "d2h").then(BYTES).otherwise(-BYTES).fill_null(0).cum_sum()
     in_one_step = BYTES.filter(pl.col("direction") == "d2h").sum().over("window").max()
-    return int(copies.sort(START).select(pl.min_horizontal((out - out.cum_min().clip(upper_bound=0)).max(), in_one_step)).item())
+    return int(
+        copies.sort(START)
+        .select(pl.min_horizontal((out - out.cum_min().clip(upper_bound=0)).max(), in_one_step))
+        .item()
+    )
 
 
 def _traffic(copies: pl.DataFrame, *, known: bool) -> dict[str, Any]:

@@ -44,7 +44,11 @@ def _check(scope: Scope) -> Iterator[Claim]:
     old, new = mean_parts(before), mean_parts(after)
     part = max(new, key=lambda one: new[one] - old[one])
     name = _what_grew(scope, part, before, after, new[part] - old[part])
-    called = "GPU idle time" if part == "other" and scope.traced and scope.traced.activity.gpu.height else part.replace("_", " ")
+    called = (
+        "GPU idle time"
+        if part == "other" and scope.traced and scope.traced.activity.gpu.height
+        else part.replace("_", " ")
+    )
     yield Claim(
         message=f"From step {first:,} on, a step takes {duration(after_ns)} instead of {duration(before_ns)}: {called} grew by "
         f"{duration(new[part] - old[part])}{f', in {name}' if name else ''}.",
@@ -69,7 +73,9 @@ def _per_step(scope: Scope, part: str, steps: pl.DataFrame) -> dict[str, float]:
     if not isinstance(process, TracedProcess):
         rows = process.loop_phases.filter(pl.col("step").is_in(steps["step"].implode()))
     elif part in ("compute", "communication"):
-        rows = process.activity.gpu.filter(process.belongs(process.activity.gpu, steps)).with_columns(duration_ns=LENGTH)
+        rows = process.activity.gpu.filter(process.belongs(process.activity.gpu, steps)).with_columns(
+            duration_ns=LENGTH
+        )
         rows = rows.with_columns(name=renamed(rows["name"], label))
     else:
         calls = on_threads(process.frames["api_calls"], process.threads)

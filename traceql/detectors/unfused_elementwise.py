@@ -40,7 +40,9 @@ def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
     fix = "Fuse them with torch.compile, or use a fused operator such as F.rms_norm."
     if 2 * intervals.length(in_optimizer) > intervals.length(rows):
         fix = "Most are the optimizer's: construct it with fused=True."
-    return Waste(rows, "Chains of elementwise kernels", fix, "if each chain is one launch of its longest kernel", launching)
+    return Waste(
+        rows, "Chains of elementwise kernels", fix, "if each chain is one launch of its longest kernel", launching
+    )
 
 
 RULE = kernel_note(_find)

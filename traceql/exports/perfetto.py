@@ -44,7 +44,9 @@ def write_chrome_trace(analysis: Analysis, path: Path) -> None:
         "deviceProperties": [{"name": name} for name in meta.gpus],
         "baseTimeNanoseconds": meta.origin_ns and meta.origin_ns + first,
         "WARNING": meta.messages,
-        "traceql": msgspec.to_builtins(msgspec.structs.replace(meta, kept=[shifted(kept, -first) for kept in meta.kept]), str_keys=True),
+        "traceql": msgspec.to_builtins(
+            msgspec.structs.replace(meta, kept=[shifted(kept, -first) for kept in meta.kept]), str_keys=True
+        ),
     }
     remove_partials(path.resolve())
     with replacing(path.resolve()) as partial, (gzip.open if path.suffix == ".gz" else open)(partial, "wb") as file:
@@ -86,7 +88,11 @@ def _quoted(rows: pl.DataFrame, column: str) -> pl.Expr:
 def _span(name: str, rows: pl.DataFrame, first: int) -> pl.Expr:
     """Its arguments are those that the reader decodes."""
     fields = SECTIONS["gpu" if name in GPU_FRAMES else "operator" if name == "ops" else name]
-    args = {one.key: _quoted(rows, one.name) if one.kind == "text" else pl.col(one.name) for one in fields if one.name in rows}
+    args = {
+        one.key: _quoted(rows, one.name) if one.kind == "text" else pl.col(one.name)
+        for one in fields
+        if one.name in rows
+    }
     pid, tid = pl.col("pid"), pl.col("stream" if name in GPU_FRAMES else "tid")
     if name in (*GPU_FRAMES, "syncs"):
         args["host pid"] = pid
@@ -107,10 +113,19 @@ def _span(name: str, rows: pl.DataFrame, first: int) -> pl.Expr:
 
 
 def _flow(first: int) -> pl.Expr:
-    common = {"cat": pl.lit('"fwdbwd"'), "name": pl.lit('"fwdbwd"'), "id": pl.col("index"), "pid": pl.col("pid"), "bp": pl.lit('"e"')}
+    common = {
+        "cat": pl.lit('"fwdbwd"'),
+        "name": pl.lit('"fwdbwd"'),
+        "id": pl.col("index"),
+        "pid": pl.col("pid"),
+        "bp": pl.lit('"e"'),
+    }
     ends = (("s", "forward_tid", "forward_ns"), ("f", "tid", "time_ns"))
     halves = (
-        _object(common | {"ph": pl.lit(f'"{phase}"'), "tid": pl.col(tid), "ts": _microseconds((pl.col(time) - first).clip(0))})
+        _object(
+            common
+            | {"ph": pl.lit(f'"{phase}"'), "tid": pl.col(tid), "ts": _microseconds((pl.col(time) - first).clip(0))}
+        )
         for phase, tid, time in ends
     )
     return pl.concat_str(halves, separator=",\n")
@@ -126,5 +141,11 @@ def _sample(first: int) -> pl.Expr:
         "Total Reserved": pl.col("reserved_bytes"),
     }
     time = _microseconds((pl.col("time_ns") - first).clip(lower_bound=0))
-    fields = {"ph": pl.lit('"i"'), "name": pl.lit('"[memory]"'), "pid": pl.col("pid"), "tid": pl.coalesce("tid", "pid"), "ts": time}
+    fields = {
+        "ph": pl.lit('"i"'),
+        "name": pl.lit('"[memory]"'),
+        "pid": pl.col("pid"),
+        "tid": pl.coalesce("tid", "pid"),
+        "ts": time,
+    }
     return _object(fields | {"args": _object(args)})

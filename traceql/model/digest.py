@@ -44,7 +44,11 @@ class Timing(Struct, kw_only=True):
     def against(self, later: "Timing") -> list[tuple[str, int, int]]:
         """What can be held against what, like with like: its name, and the time here and there."""
         if self.phase_ns and later.phase_ns:
-            return [(f"median {phase} step", ns, later.phase_ns[phase]) for phase, ns in self.phase_ns.items() if phase in later.phase_ns]
+            return [
+                (f"median {phase} step", ns, later.phase_ns[phase])
+                for phase, ns in self.phase_ns.items()
+                if phase in later.phase_ns
+            ]
         before, after = self.cycle_ns or self.mean_ns, later.cycle_ns or later.mean_ns
         if (self.cycle_ns or later.cycle_ns) and before and after:
             return [("mean step of a cycle", before, after)]

@@ -95,7 +95,10 @@ FRAMES = {
     "graphs": Frame("a CUDA graph recorded as a whole", _ON_GPU | _GPU_TREE),
     "api_calls": Frame(
         "a runtime or driver call",
-        _ON_HOST | {"correlation": integer("The profiler's id for the call")} | _HOST_TREE | added_in("0.2", kernel=_for_cost(text("The kernel that it launches, where ROCm's profiler says"))),
+        _ON_HOST
+        | {"correlation": integer("The profiler's id for the call")}
+        | _HOST_TREE
+        | added_in("0.2", kernel=_for_cost(text("The kernel that it launches, where ROCm's profiler says"))),
     ),
     "ranges": Frame(
         "a host-side annotation (`record_function`, NVTX)", _ON_HOST | _HOST_TREE | added_in("0.2", **_NVTX)

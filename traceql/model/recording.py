@@ -94,7 +94,9 @@ def conformed(frame: pl.DataFrame, columns: Columns) -> pl.DataFrame:
         if frame[name].dtype != pl.Categorical:
             return pl.col(name).cast(DTYPES[dtype])
         if parse := _PARSERS.get(dtype):
-            return per_name(frame[name], lambda texts: pl.Series(list(map(parse, texts)), dtype=DTYPES[dtype])).alias(name)
+            return per_name(frame[name], lambda texts: pl.Series(list(map(parse, texts)), dtype=DTYPES[dtype])).alias(
+                name
+            )
         return per_name(frame[name], lambda texts: texts).alias(name)
 
     return frame.with_columns(public(name, column.dtype) for name, column in columns.items()).select(list(columns))

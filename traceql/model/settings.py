@@ -30,7 +30,9 @@ class Names(_Section, frozen=True):
 class Settings(_Section, frozen=True):
     """What `traceql.load_settings` gives."""
 
-    step: Annotated[str | None, _doc("Regular expression for the range, or else the API call, that opens each step")] = None
+    step: Annotated[
+        str | None, _doc("Regular expression for the range, or else the API call, that opens each step")
+    ] = None
     exclude: Annotated[Patterns, _doc("`check`: globs of files to leave out")] = ()
     min_kernels: Annotated[int, Meta(ge=1, le=2**62), _doc("`check`: kernels that each process must run")] = 1
     require_kernel: Annotated[Patterns, _doc("`check`: each must match a kernel's name")] = ()

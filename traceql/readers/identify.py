@@ -19,7 +19,13 @@ _XPLANE = (
     "It is an XProf profile (.xplane.pb); pass the trace.json.gz that JAX and TensorFlow write beside it, or download "
     "one from XProf's trace viewer."
 )
-_BY_SUFFIX = {".xplane.pb": _XPLANE, ".qdstrm": _STREAM, ".ncu-rep": _COMPUTE, ".pftrace": _PERFETTO, ".perfetto-trace": _PERFETTO}
+_BY_SUFFIX = {
+    ".xplane.pb": _XPLANE,
+    ".qdstrm": _STREAM,
+    ".ncu-rep": _COMPUTE,
+    ".pftrace": _PERFETTO,
+    ".perfetto-trace": _PERFETTO,
+}
 _BY_CONTENT = {
     rb"version https://git-lfs": "It is a Git LFS pointer, not the trace itself; run `git lfs pull`.",
     rb"(?i)\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|!--)": "It is an HTML page, perhaps from a failed "

@@ -70,7 +70,9 @@ def read_export(path: str) -> Recording:
 def write_export(recording: Recording, frames: dict[str, pl.DataFrame], directory: Path, *, fast: bool = False) -> None:
     """The manifest says `unfinished` until the end, so a stopped export is neither read nor refused by a retry."""
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / MANIFEST).write_bytes(msgspec.json.encode({"format_version": FORMAT_VERSION, "unfinished": list(frames)}))
+    (directory / MANIFEST).write_bytes(
+        msgspec.json.encode({"format_version": FORMAT_VERSION, "unfinished": list(frames)})
+    )
     for name, frame in frames.items():
         with (directory / f"{name}.parquet").open("wb") as file:
             frame.write_parquet(file, compression="lz4" if fast else "zstd", statistics=not fast)

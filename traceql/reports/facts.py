@@ -23,7 +23,7 @@ def _steps(trace: TraceSummary) -> Iterator[Block]:
     own = trace.steps
     yield Fact("Captured", f"{phrases.source(trace)}; {phrases.contents(trace)}")
     yield Fact("Steps", phrases.steps(trace))
-    if own.unknown and [phase for phase in trace.phases if phase.share >= _LEAST_SHARE]:
+    if own.unknown and any(phase.share >= _LEAST_SHARE for phase in trace.phases):
         yield Fact("Phases", _shares(trace.phases, 6))
     parts = own.steady_breakdown_ns
     if sum(parts.values()) > (1.01 * parts["other"] if own.unknown else 0):
@@ -33,7 +33,10 @@ def _steps(trace: TraceSummary) -> Iterator[Block]:
     for index, phase in enumerate(trace.serving):
         rate = f", {phase.tokens_per_s:,.0f} tokens/s" if phase.tokens_per_s else ""
         batch = "" if phase.requests is None else f", {plural(phase.requests, 'request')}"
-        yield Fact("" if index else "Serving", f"{phase.phase}: {plural(phase.steps, 'step')}, median {duration(phase.median_ns)}{batch}{rate}")
+        yield Fact(
+            "" if index else "Serving",
+            f"{phase.phase}: {plural(phase.steps, 'step')}, median {duration(phase.median_ns)}{batch}{rate}",
+        )
     if trace.held_by:
         yield Fact("Held", phrases.held_by(trace.held_by))
     if (gap := trace.longest_gap) and not any(duration(gap.duration_ns) in one.message for one in trace.findings):
@@ -56,7 +59,10 @@ def _cost_lines(trace: TraceSummary) -> Iterator[Block]:
 
 def _kernel_rows(trace: TraceSummary) -> list[tuple[str, ...]]:
     whole = trace.step_kernel_time_ns or 1
-    return [(percent(top.total_ns / whole), duration(top.total_ns), f"{top.count:,}x", top.name) for top in trace.top_kernels]
+    return [
+        (percent(top.total_ns / whole), duration(top.total_ns), f"{top.count:,}x", top.name)
+        for top in trace.top_kernels
+    ]
 
 
 def _timers(trace: TraceSummary) -> Grid:
@@ -70,7 +76,11 @@ def _timers(trace: TraceSummary) -> Grid:
 
 
 def path_grid(holders: list[Holder]) -> Grid:
-    return Grid(("share", "kind", "most of it"), [(percent(one.share), one.kind, ", ".join(one.names)) for one in holders], text=(1, 2))
+    return Grid(
+        ("share", "kind", "most of it"),
+        [(percent(one.share), one.kind, ", ".join(one.names)) for one in holders],
+        text=(1, 2),
+    )
 
 
 def _grids(trace: TraceSummary) -> Iterator[tuple[str, Grid]]:

@@ -22,7 +22,9 @@ def inspection_sections(report: Report, *, brief: bool, tables: bool = True) -> 
         return [*(section for sections in own for section in sections), Section(None, joint)]
     subject = traces[0].path if len(traces) == 1 else plural(len(traces), "trace")
     level, words = phrases.verdict(report)
-    words += f", MFU {traces[0].mfu:.{0 if traces[0].mfu >= 0.095 else 1}%}" if len(traces) == 1 and traces[0].mfu else ""
+    words += (
+        f", MFU {traces[0].mfu:.{0 if traces[0].mfu >= 0.095 else 1}%}" if len(traces) == 1 and traces[0].mfu else ""
+    )
     sections = [Section(None, [Headline(subject, level, words)]), *_findings(report, brief=brief)]
     if len(traces) == 1:
         return [*sections, *facts.sections(traces[0], tables=tables, outlook=_outlook(report))]
@@ -36,11 +38,27 @@ def _gain(shared: Shared) -> float:
 def _card(shared: Shared, *, in_full: bool = True, place: int | None = None) -> Card:
     finding, body = shared.finding, phrases.body(shared)
     if place is None:
-        return Card(finding.severity, f"{finding.severity}:", phrases.heading(shared), [body], finding.fix, in_full, finding.rule)
+        return Card(
+            finding.severity,
+            f"{finding.severity}:",
+            phrases.heading(shared),
+            [body],
+            finding.fix,
+            in_full,
+            finding.rule,
+        )
     assumption = finding.evidence.get("assumption")
     gain = f"{factor(_gain(shared))} faster{f' {assumption}' if assumption else ''}"
     body = f"{body.rpartition(ESTIMATE)[0] or body} Gain: {gain}."
-    return Card(finding.severity, f"{place}. {finding.severity}:", phrases.heading(shared), [body], finding.fix, in_full, finding.rule)
+    return Card(
+        finding.severity,
+        f"{place}. {finding.severity}:",
+        phrases.heading(shared),
+        [body],
+        finding.fix,
+        in_full,
+        finding.rule,
+    )
 
 
 def _findings(report: Report, *, brief: bool) -> Iterator[Section]:
@@ -51,25 +69,40 @@ def _findings(report: Report, *, brief: bool) -> Iterator[Section]:
     # A job's own finding goes first, since it explains what its ranks see.
     first = sorted(gainful, key=lambda one: (bool(one.who) and len(report.traces) > 1, -_gain(one)))[:_IN_FULL]
     rest = [one for one in shared if one not in errors and one not in first]
-    unreadable = [] if brief else [Card("error", "unusable:", error.path, [error.message]) for error in report.errors[:_LISTED_IN_FULL]]
+    unreadable = (
+        []
+        if brief
+        else [Card("error", "unusable:", error.path, [error.message]) for error in report.errors[:_LISTED_IN_FULL]]
+    )
     room = _IN_FULL if brief else len(shared)
-    yield Section(None, [*unreadable, *(_card(one, in_full=at < room) for at, one in enumerate(errors[:_LISTED_IN_FULL]))])
+    yield Section(
+        None, [*unreadable, *(_card(one, in_full=at < room) for at, one in enumerate(errors[:_LISTED_IN_FULL]))]
+    )
     room -= len(errors)
     yield Section("Fix first", [_card(one, in_full=at < max(room, 1), place=at + 1) for at, one in enumerate(first)])
     room -= len(first)
     # A note that promises little, or that is about the job's other files, needs no more than a line of a screen.
     cards = [
-        _card(one, in_full=at < room and not (brief and one.finding.severity == "note" and (len(shared) > 1 or _gain(one))))
+        _card(
+            one,
+            in_full=at < room and not (brief and one.finding.severity == "note" and (len(shared) > 1 or _gain(one))),
+        )
         for at, one in enumerate(rest[:_LISTED] if brief else rest)
     ]
-    more = [Sentence(f"--markdown and --json give all {len(shared):,} findings in full.")] if len(cards) < len(rest) else []
+    more = (
+        [Sentence(f"--markdown and --json give all {len(shared):,} findings in full.")]
+        if len(cards) < len(rest)
+        else []
+    )
     yield Section("Other findings" if first and not brief else None, [*cards, *more])
 
 
 def _outlook(report: Report) -> str | None:
     """Where nothing is worth fixing, what limits the step."""
     (trace,) = report.traces
-    if not trace.held_by or any((one.predicted_speedup or 0) >= WORTH_FIXING or one.severity != "note" for one in trace.findings):
+    if not trace.held_by or any(
+        (one.predicted_speedup or 0) >= WORTH_FIXING or one.severity != "note" for one in trace.findings
+    ):
         return None
     top = trace.held_by[0]
     if top.kind != "compute" or top.share < 0.8:
@@ -84,7 +117,9 @@ def _outlook(report: Report) -> str | None:
 def _job(traces: list[TraceSummary]) -> Iterator[Block]:
     kernels = sum(trace.counts["kernels"] for trace in traces)
     frameworks = dict.fromkeys(name for trace in traces for name in trace.frameworks)
-    yield Fact("Captured", ", ".join([label_of(traces, by_rank=has_one_world(traces)), plural(kernels, "kernel"), *frameworks]))
+    yield Fact(
+        "Captured", ", ".join([label_of(traces, by_rank=has_one_world(traces)), plural(kernels, "kernel"), *frameworks])
+    )
     for index, spread in enumerate(spreads(traces)):
         yield Fact("" if index else "Steps", phrases.spread(spread))
         yield phrases.bar(spread.parts, spread.traces, on_gpu=kernels > 0)

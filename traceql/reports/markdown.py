@@ -35,7 +35,9 @@ def _drawn(block: Block) -> str:
     if isinstance(block, Fact):
         return f"- {f'{block.label}: ' if block.label else ''}{escape(block.text)}"
     if isinstance(block, Bar):
-        return _drawn(Grid(("part", "time", "share"), [(one.name, one.time, percent(one.share)) for one in block.slices], (0,)))
+        return _drawn(
+            Grid(("part", "time", "share"), [(one.name, one.time, percent(one.share)) for one in block.slices], (0,))
+        )
     if isinstance(block, Grid):
         rules = ["---" if column in block.text else "---:" for column in range(len(block.header))]
         lines = [block.header, rules, *([escape(cell.strip()) for cell in row] for row in block.rows)]

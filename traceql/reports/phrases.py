@@ -109,14 +109,26 @@ def marker_number(name: str | None) -> int | None:
 def bar(parts: Mapping[str, int], count: int, *, on_gpu: bool) -> Bar:
     """`parts` are summed over `count` steps."""
     whole = sum(parts.values())
-    return Bar([Slice(part, part_name(part, on_gpu=on_gpu), parts[part] / whole, duration(parts[part] / count)) for part in PARTS if parts[part]])
+    return Bar(
+        [
+            Slice(part, part_name(part, on_gpu=on_gpu), parts[part] / whole, duration(parts[part] / count))
+            for part in PARTS
+            if parts[part]
+        ]
+    )
 
 
 def held_by(holders: list[Holder]) -> str:
     """`71% by compute (gemm), 22% by communication`."""
     large = [one for one in holders[:4] if one.share >= 0.03]
-    names = [f" ({shorten(one.names[0], 36)})" if one.names and at < 2 and one.share >= 0.15 else "" for at, one in enumerate(large)]
-    return ", ".join(f"{percent(one.share)} by {_HELD_BY.get(one.kind, one.kind)}{name}" for one, name in zip(large, names, strict=True))
+    names = [
+        f" ({shorten(one.names[0], 36)})" if one.names and at < 2 and one.share >= 0.15 else ""
+        for at, one in enumerate(large)
+    ]
+    return ", ".join(
+        f"{percent(one.share)} by {_HELD_BY.get(one.kind, one.kind)}{name}"
+        for one, name in zip(large, names, strict=True)
+    )
 
 
 def spread(one: Spread) -> str:
@@ -134,8 +146,12 @@ def comparable_parts(report: ComparisonReport) -> dict[str, tuple[int, int]]:
     unknown = [*report.before.unknown, *report.after.unknown]
     on_gpu = not unknown and all(run.breakdown_ns["compute"] for run in runs)
     times = {
-        part: [sum(run.breakdown_ns[one] for one in ({"other", *unknown} if part == "other" else [part])) for run in runs]
+        part: [
+            sum(run.breakdown_ns[one] for one in ({"other", *unknown} if part == "other" else [part])) for run in runs
+        ]
         for part in PARTS
         if part not in unknown
     }
-    return {part_name(part, on_gpu=on_gpu): (before, after) for part, (before, after) in times.items() if before or after}
+    return {
+        part_name(part, on_gpu=on_gpu): (before, after) for part, (before, after) in times.items() if before or after
+    }

@@ -15,7 +15,14 @@ from traceql.reports.sections import Block, Card, Fact, Grid, Headline, Section,
 _LEVELS = {"faster": "ok", "slower": "error", "same": "note", "unsure": "warning"}
 _PATHS, _MOST_FAILURES, _LISTED = 5, 50, 10
 _STEP_HEADINGS = {"communication": "comm", "weight_sync": "sync"}
-_STEP_MARKS = {"idle": "idle", "lost": "lost kernels", "unrecorded": "unrecorded", "partial": "partial", "warmup": "warm-up", "outlier": "outlier"}
+_STEP_MARKS = {
+    "idle": "idle",
+    "lost": "lost kernels",
+    "unrecorded": "unrecorded",
+    "partial": "partial",
+    "warmup": "warm-up",
+    "outlier": "outlier",
+}
 _COMPARED = ("metric", "before", "after", "ratio", "change")
 
 
@@ -24,15 +31,28 @@ def check_sections(report: Report, *, brief: bool) -> list[Section]:
     reasons = [f"{len(failed - {None}):,} of {total} failed"] if failed - {None} else []
     reasons += ["the job as a whole failed"] if None in failed else []
     reasons += [plural(len(report.errors), "unusable input")] if report.errors else []
-    headline = Headline("", "ok", f"PASS: {total}") if report.passed else Headline("", "error", f"FAIL: {', '.join(reasons)}")
+    headline = (
+        Headline("", "ok", f"PASS: {total}") if report.passed else Headline("", "error", f"FAIL: {', '.join(reasons)}")
+    )
     alike: defaultdict[tuple[str, str], list[Failure]] = defaultdict(list)
     for failure in report.failures:
         alike[failure.check, failure.fix].append(failure)
     cards = [_failure(report, failures) for failures in list(alike.values())[:_MOST_FAILURES]]
-    cards += [] if brief else [Card("error", "unusable:", error.path, [error.message]) for error in report.errors[:_MOST_FAILURES]]
+    cards += (
+        []
+        if brief
+        else [Card("error", "unusable:", error.path, [error.message]) for error in report.errors[:_MOST_FAILURES]]
+    )
     failing = {check for check, _ in alike}
     others = [
-        Card(one.finding.severity, f"{one.finding.severity}:", phrases.heading(one), [phrases.body(one)], one.finding.fix, not brief)
+        Card(
+            one.finding.severity,
+            f"{one.finding.severity}:",
+            phrases.heading(one),
+            [phrases.body(one)],
+            one.finding.fix,
+            not brief,
+        )
         for one in phrases.findings_of(report)[:_LISTED]
         if one.finding.rule not in failing
     ]
@@ -44,7 +64,9 @@ def _failure(report: Report, failures: list[Failure]) -> Card:
     owners = [trace for trace in report.traces if trace.path in set(paths[_PATHS:])]
     more = f" and {len(owners):,} more: {label_of(owners, by_rank=has_one_world(report.traces))}" if owners else ""
     messages = dict.fromkeys(failure.message for failure in failures if failure.path == failures[0].path)
-    return Card("error", f"{failures[0].check}:", ", ".join(paths[:_PATHS]) + more, list(messages)[:_LISTED], failures[0].fix)
+    return Card(
+        "error", f"{failures[0].check}:", ", ".join(paths[:_PATHS]) + more, list(messages)[:_LISTED], failures[0].fix
+    )
 
 
 def _set_aside(report: Report) -> Iterator[Block]:
@@ -60,10 +82,19 @@ def comparison_sections(report: ComparisonReport, *, brief: bool) -> list[Sectio
     words = "no speed-up can be given" if report.speedup is None else f"speed-up {report.speedup:.3f}x{interval}"
     warnings = [Card("warning", "warning:", text, in_full=False) for text in report.warnings]
     subject = [] if brief else [Sentence(f"{report.before.path} against {report.after.path}")]
-    sections = [Section(None, [Headline("", _LEVELS[report.verdict], f"{report.verdict}: {words}"), *subject, *warnings])]
+    sections = [
+        Section(None, [Headline("", _LEVELS[report.verdict], f"{report.verdict}: {words}"), *subject, *warnings])
+    ]
     if report.speedup is not None:
-        sections += [Section(None, [Grid(_COMPARED, list(_compared_rows(report)), text=(0,))]), *_what_changed(report, brief=brief)]
-    basis = f"{_basis(report.before, report.phase)} before, {_basis(report.after, report.phase)} after. " if report.speedup else ""
+        sections += [
+            Section(None, [Grid(_COMPARED, list(_compared_rows(report)), text=(0,))]),
+            *_what_changed(report, brief=brief),
+        ]
+    basis = (
+        f"{_basis(report.before, report.phase)} before, {_basis(report.after, report.phase)} after. "
+        if report.speedup
+        else ""
+    )
     notes = [
         basis + report.reason,
         *(f"Fixed: {phrases.title(finding)}. {finding.message}" for finding in report.findings_fixed),
@@ -73,7 +104,9 @@ def comparison_sections(report: ComparisonReport, *, brief: bool) -> list[Sectio
 
 
 def _basis(run: RunSummary, phase: str | None) -> str:
-    return plural(run.steps, f"{phase or 'steady'} step") + (f" ({run.warmup_steps} warm-up left out)" if run.warmup_steps else "")
+    return plural(run.steps, f"{phase or 'steady'} step") + (
+        f" ({run.warmup_steps} warm-up left out)" if run.warmup_steps else ""
+    )
 
 
 def _row(label: str, before: int | None, after: int | None) -> tuple[str, ...]:
@@ -86,7 +119,11 @@ def _row(label: str, before: int | None, after: int | None) -> tuple[str, ...]:
 def _compared_rows(report: ComparisonReport) -> Iterator[tuple[str, ...]]:
     """The parts are means, and sum to the mean step."""
     before, after = report.before, report.after
-    yield _row(f"a step, in cycles of {after.cycle_steps}" if after.cycle_steps else "median step", before.step_ns, after.step_ns)
+    yield _row(
+        f"a step, in cycles of {after.cycle_steps}" if after.cycle_steps else "median step",
+        before.step_ns,
+        after.step_ns,
+    )
     parts = phrases.comparable_parts(report)
     means = [sum(side[index] for side in parts.values()) for index in range(2)]
     if list(map(duration, means)) != [duration(before.step_ns), duration(after.step_ns)]:
@@ -109,7 +146,11 @@ def _what_changed(report: ComparisonReport, *, brief: bool) -> Iterator[Section]
         "kernel": report.kernels if report.before.gpus == report.after.gpus or not report.operators else [],
     }
     most = max(8 // max(sum(map(bool, groups.values())), 1), 2) if brief else 8
-    rows = [_row(f"{kind} {one.change}: {one.name}", one.before_ns, one.after_ns) for kind, changes in groups.items() for one in changes[:most]]
+    rows = [
+        _row(f"{kind} {one.change}: {one.name}", one.before_ns, one.after_ns)
+        for kind, changes in groups.items()
+        for one in changes[:most]
+    ]
     yield Section(None, [Grid(("what changed", *_COMPARED[1:]), rows, text=(0,))] if rows else [])
 
 
@@ -121,14 +162,24 @@ def whatif_sections(report: WhatIfReport, *, brief: bool) -> list[Section]:
     else:
         words = f"{duration(report.before_ns)} a {step}"
     headline = Headline(report.change or report.path, "ok" if (report.speedup or 2) > 1.005 else "note", words)
-    held: list[Block] = [Fact("Then held" if report.change else "Held", phrases.held_by(report.held_by))] if report.held_by else []
-    rows = [(factor(one.speedup or 100), duration(one.after_ns), one.bottleneck or "-", one.change) for one in report.menu]
+    held: list[Block] = (
+        [Fact("Then held" if report.change else "Held", phrases.held_by(report.held_by))] if report.held_by else []
+    )
+    rows = [
+        (factor(one.speedup or 100), duration(one.after_ns), one.bottleneck or "-", one.change) for one in report.menu
+    ]
     menu = [Grid(("gain", step, "then held by", "change"), rows, text=(2, 3))] if rows else []
     ranks = f" of {report.ranks:,} ranks together" if report.ranks > 1 else ""
-    basis = f"{report.method.capitalize()} of {plural(report.steps, 'step') if report.steps else 'the whole window'}{ranks}."
+    basis = f"{report.method.capitalize()} of "
+    f"{plural(report.steps, 'step') if report.steps else 'the whole window'}{ranks}."
     path = [] if brief or not report.held_by else [path_grid(report.held_by)]
     warnings = [Card("note", "note:", text, in_full=False) for text in report.warnings]
-    return [Section(None, [headline, *held]), Section(None, menu), Section("Critical path", path), Section(None, [Sentence(basis), *warnings])]
+    return [
+        Section(None, [headline, *held]),
+        Section(None, menu),
+        Section("Critical path", path),
+        Section(None, [Sentence(basis), *warnings]),
+    ]
 
 
 def steps_grid(steps: list[dict[str, Any]], *, on_gpu: bool) -> Grid:
@@ -139,7 +190,11 @@ def steps_grid(steps: list[dict[str, Any]], *, on_gpu: bool) -> Grid:
     serving = ["phase", "tokens"] if any(step["phase"] for step in steps) else []
     # The marker's own number, or its whole name, is shown only where it says more than the position.
     numbers = [phrases.marker_number(step["name"]) for step in steps]
-    named = [] if serving or all(number in (None, step["step"]) for number, step in zip(numbers, steps, strict=True)) else ["marker"]
+    named = (
+        []
+        if serving or all(number in (None, step["step"]) for number, step in zip(numbers, steps, strict=True))
+        else ["marker"]
+    )
     rows = [
         (
             *(Path(str(step[key])).name for key in origin),

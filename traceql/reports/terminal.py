@@ -45,9 +45,11 @@ class Screen:
             subject = block.subject if len(block.subject) <= room else "..." + block.subject[3 - room :]
             self.line((subject, "bold"), ": " if subject else "", (block.words, STYLES[block.level]))
         elif isinstance(block, Card):
-            gist = "" if block.in_full or not block.body else f": {block.body[0]}"
+            gist = "" if block.in_full or not block.body else ": " + re.sub(r"^\[.*?] ", "", block.body[0])
             room = self.width - len(block.lead) - 1
-            heading = shorten(block.heading + gist, room) if len(block.heading) + _NARROWEST_COLUMN < room else block.heading
+            heading = (
+                shorten(block.heading + gist, room) if len(block.heading) + _NARROWEST_COLUMN < room else block.heading
+            )
             self.paragraph(heading, f"{block.lead} ", STYLES[block.level], indent=2)
             for text in block.body if block.in_full else ():
                 self.paragraph(text, "  ")
@@ -84,9 +86,12 @@ class Screen:
 
     def _bar(self, bar: Bar) -> None:
         glyphs, width = _GLYPHS if self.console.encoding.startswith("utf") else _ASCII_GLYPHS, self.width - _LABEL
-        cells, filled = [], 0.0
+        cells: list[str | tuple[str, str]] = []
+        filled = 0.0
         for one in bar.slices:
-            cells.append((glyphs[one.part] * (round((filled + one.share) * width) - round(filled * width)), COLOURS[one.part]))
+            cells.append(
+                (glyphs[one.part] * (round((filled + one.share) * width) - round(filled * width)), COLOURS[one.part])
+            )
             filled += one.share
         legends: list[list[str | tuple[str, str]]] = [[]]
         used = 0

@@ -20,7 +20,11 @@ def assemble(results: list[Digest | FileError], settings: Settings) -> tuple[Rep
         digests = [_among_ranks(digest) for digest in digests]
     errors = [result for result in results if isinstance(result, FileError)]
     timelines = [digest.summary for digest in digests if digest.summary.has_timeline]
-    if settings.step and timelines and not any(process.steps.count for trace in timelines for process in trace.processes):
+    if (
+        settings.step
+        and timelines
+        and not any(process.steps.count for trace in timelines for process in trace.processes)
+    ):
         errors.append(unmatched_step(settings.step))
     findings = _job_findings([digest for digest in digests if not digest.summary.quick], settings)
     return Report(traces=[digest.summary for digest in digests], findings=findings, errors=errors), digests

@@ -35,7 +35,9 @@ LAYOUT = "v1"
 CACHE_FROM_BYTES = 16 << 20
 _DEFAULT_LIMIT_MB = 4096
 _ABANDONED_AFTER_SECONDS = 86_400
-_OWN_NAME = re.compile(r"[0-9a-f]{32}-(timing|cost|all|full|lean|[0-9a-f]{16}\.digest)|\.(export-)?traceql-\w{8}(\..*)?")
+_OWN_NAME = re.compile(
+    r"[0-9a-f]{32}-(timing|cost|all|full|lean|[0-9a-f]{16}\.digest)|\.(export-)?traceql-\w{8}(\..*)?"
+)
 
 
 @cache
@@ -132,7 +134,9 @@ class Entry:
             self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
             with tempfile.TemporaryDirectory(prefix=".traceql-", dir=self._root) as scratch:
                 write_export(recording, frames, Path(scratch, "entry"), fast=True)
-                Path(scratch, "entry").rename(self._root / f"{self._key}-{detail.name.lower()}")  # fails if another got there first
+                Path(scratch, "entry").rename(
+                    self._root / f"{self._key}-{detail.name.lower()}"
+                )  # fails if another got there first
 
 
 def _mark_used(path: Path) -> None:

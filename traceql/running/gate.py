@@ -42,7 +42,10 @@ def judged(report: Report, failures: list[Failure]) -> Report:
 
 
 def limit_failures(report: Report, digests: list[Digest], settings: Settings) -> list[Failure]:
-    return [*(failure for digest in digests for failure in _failures(digest, settings)), *_failing(None, report.findings, settings.fail_on)]
+    return [
+        *(failure for digest in digests for failure in _failures(digest, settings)),
+        *_failing(None, report.findings, settings.fail_on),
+    ]
 
 
 def _failing(path: str | None, findings: list[Finding], rules: tuple[str, ...]) -> list[Failure]:
@@ -55,13 +58,20 @@ def _failing(path: str | None, findings: list[Finding], rules: tuple[str, ...]) 
 
 def _failures(digest: Digest, settings: Settings) -> Iterator[Failure]:
     trace, empty = digest.summary, digest.meanings.get("empty")
-    yield from _failing(trace.path, trace.findings, tuple(rule for rule in settings.fail_on if not empty or rule != empty.rule))
+    yield from _failing(
+        trace.path, trace.findings, tuple(rule for rule in settings.fail_on if not empty or rule != empty.rule)
+    )
     if empty or trace.quick:
         return  # an empty one is reported above, or is a frontend's and excused
     if not trace.has_timeline:
-        yield Failure(trace.path, "min-kernels", "A log cannot show that kernels were captured.", "Check the trace itself.")
+        yield Failure(
+            trace.path, "min-kernels", "A log cannot show that kernels were captured.", "Check the trace itself."
+        )
     for position in digest.gpu_processes:
-        for check, message, fix in (*_kernel_failures(digest, position, settings), *_step_failures(digest, position, settings)):
+        for check, message, fix in (
+            *_kernel_failures(digest, position, settings),
+            *_step_failures(digest, position, settings),
+        ):
             yield Failure(trace.path, check, _whose(digest, position) + message, fix)
 
 
@@ -75,7 +85,11 @@ def _kernel_failures(digest: Digest, position: int, settings: Settings) -> Itera
     counts, matches = digest.summary.processes[position].counts, digest.details[position].kernel_matches
     runs_only_graphs = counts["graphs"] and settings.min_kernels == 1
     if digest.summary.has_timeline and counts["kernels"] < settings.min_kernels and not runs_only_graphs:
-        yield "min-kernels", f"It has {plural(counts['kernels'], 'kernel')}, not {settings.min_kernels:,}.", "Record more working steps."
+        yield (
+            "min-kernels",
+            f"It has {plural(counts['kernels'], 'kernel')}, not {settings.min_kernels:,}.",
+            "Record more working steps.",
+        )
     hidden = digest.meanings.get("hides-kernels")
     cited = f" See {hidden.rule}: {hidden.message}" if hidden else ""
     for pattern in settings.require_kernel:
@@ -89,7 +103,11 @@ def _kernel_failures(digest: Digest, position: int, settings: Settings) -> Itera
 
 
 def _step_failures(digest: Digest, position: int, settings: Settings) -> Iterator[Reason]:
-    limit, median, mfu = settings.max_step_ms, digest.summary.processes[position].steps.median_ns, digest.details[position].mfu
+    limit, median, mfu = (
+        settings.max_step_ms,
+        digest.summary.processes[position].steps.median_ns,
+        digest.details[position].mfu,
+    )
     if limit is not None and median is None:
         yield "max-step-ms", "It has no working steps to time.", NAME_STEPS
     elif limit is not None and median is not None and median > limit * 1e6:
@@ -99,7 +117,11 @@ def _step_failures(digest: Digest, position: int, settings: Settings) -> Iterato
         fix = "Record steps with record_shapes=True, and give an unknown GPU's peaks under [tool.traceql.peaks]."
         yield "min-mfu", "Its MFU cannot be told.", fix
     elif settings.min_mfu is not None and mfu is not None and mfu < settings.min_mfu:
-        yield "min-mfu", f"Its MFU is {mfu:.1%}, under the limit of {percent(settings.min_mfu)}.", "`traceql inspect` says what to fix first."
+        yield (
+            "min-mfu",
+            f"Its MFU is {mfu:.1%}, under the limit of {percent(settings.min_mfu)}.",
+            "`traceql inspect` says what to fix first.",
+        )
 
 
 def untimed_failures(digests: list[Digest], names: dict[str, str]) -> list[Failure]:
@@ -111,22 +133,34 @@ def untimed_failures(digests: list[Digest], names: dict[str, str]) -> list[Failu
     ]
 
 
-def regressions(digests: list[Digest], names: dict[str, str], baseline: Baseline, settings: Settings) -> Iterator[Failure]:
+def regressions(
+    digests: list[Digest], names: dict[str, str], baseline: Baseline, settings: Settings
+) -> Iterator[Failure]:
     if baseline.format_version < FORMAT_VERSION:
         yield from _against_format_1(digests, baseline, settings)
         return
     ours = identities(digests, names)
     pairs = pair([reference.identity for reference in baseline.traces], [identity for identity, *_ in ours])
     for index in sorted(set(range(len(baseline.traces))) - {old for old, _ in pairs}):
-        yield Failure(None, "baseline", f"The baseline has {shorten(baseline.traces[index].identity.label)}, and this run does not.", _ACCEPT)
+        yield Failure(
+            None,
+            "baseline",
+            f"The baseline has {shorten(baseline.traces[index].identity.label)}, and this run does not.",
+            _ACCEPT,
+        )
     for identity, digest, _ in (ours[index] for index in sorted(set(range(len(ours))) - {new for _, new in pairs})):
-        yield Failure(digest.summary.path, "baseline", f"The baseline has no entry for {shorten(identity.label)}.", _ACCEPT)
+        yield Failure(
+            digest.summary.path, "baseline", f"The baseline has no entry for {shorten(identity.label)}.", _ACCEPT
+        )
     for old, new in pairs:
         reference, (_, digest, position) = baseline.traces[old], ours[new]
         timing = digest.details[position].timing
         is_helper = reference.median_ns is None and timing.median_ns is None and digest.summary.steps.steady
         reasons = [] if is_helper else _slower(reference, timing, digest.summary, settings)
-        yield from (Failure(digest.summary.path, "baseline", _whose(digest, position) + message, fix) for message, fix in reasons)
+        yield from (
+            Failure(digest.summary.path, "baseline", _whose(digest, position) + message, fix)
+            for message, fix in reasons
+        )
         if position == digest.gpu_processes[0]:
             yield from _new_warnings(digest.summary, reference, baseline)
 
@@ -136,7 +170,9 @@ def _against_format_1(digests: list[Digest], baseline: Baseline, settings: Setti
     places = [(one.role, one.rank) for one in baseline.traces]
     lines_up = places == [(digest.summary.role, digest.summary.rank) for digest in digests]
     for index, trace in enumerate(digest.summary for digest in digests):
-        nearest = max(baseline.traces, key=lambda one: (one.role == trace.role, one.rank == trace.rank, one.median_ns or 0))
+        nearest = max(
+            baseline.traces, key=lambda one: (one.role == trace.role, one.rank == trace.rank, one.median_ns or 0)
+        )
         reference = baseline.traces[index] if lines_up else nearest
         if "empty" not in digests[index].meanings:
             reasons = _slower(reference, Timing(median_ns=trace.steps.steady_median_ns), trace, settings)
@@ -147,15 +183,26 @@ def _against_format_1(digests: list[Digest], baseline: Baseline, settings: Setti
 def _slower(reference: Reference, timing: Timing, trace: TraceSummary, settings: Settings) -> Iterator[tuple[str, str]]:
     if not (times := reference.against(timing)):
         lacking = "trace" if reference.median_ns else "baseline"
-        yield f"The {lacking} has no steady steps{' of the same phase' if timing.phase_ns else ''} to compare.", NAME_STEPS
+        yield (
+            f"The {lacking} has no steady steps{' of the same phase' if timing.phase_ns else ''} to compare.",
+            NAME_STEPS,
+        )
     other_gpu = " It was recorded on another GPU." if reference.gpus and trace.gpus != reference.gpus else ""
     for what, before, after in times:
         if after > before * (1 + settings.max_slowdown / 100):
-            message = f"The {what} takes {duration(after)} against {duration(before)} in the baseline, more than {settings.max_slowdown:g}% slower."
+            message = (
+                f"The {what} takes {duration(after)} against {duration(before)} in the baseline, "
+                f"more than {settings.max_slowdown:g}% slower."
+            )
             yield message + other_gpu, f"`traceql compare` with the earlier trace shows what changed. {_ACCEPT}"
 
 
 def _new_warnings(trace: TraceSummary, reference: Reference, baseline: Baseline) -> Iterator[Failure]:
     for finding in trace.findings:
         if finding.severity == "warning" and finding.rule in baseline.rules and finding.rule not in reference.warnings:
-            yield Failure(trace.path, "baseline", f"{finding.rule} is new since the baseline: {finding.message}", f"{finding.fix} {_ACCEPT}")
+            yield Failure(
+                trace.path,
+                "baseline",
+                f"{finding.rule} is new since the baseline: {finding.message}",
+                f"{finding.fix} {_ACCEPT}",
+            )

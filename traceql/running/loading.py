@@ -24,7 +24,11 @@ def _analyse(path: str, request: Request, entry: Entry, progress: Progress | Non
             entry.store_recording(recording, request.detail)
     from traceql.analysis.trace import Analysis  # loads Polars, which a large read has overlapped with its workers
 
-    graphs = load_analysis(request.graph_trace, Request(request.settings, Detail.COST), cache=entry.is_enabled) if request.graph_trace else None
+    graphs = (
+        load_analysis(request.graph_trace, Request(request.settings, Detail.COST), cache=entry.is_enabled)
+        if request.graph_trace
+        else None
+    )
     return narrowed(Analysis(recording, request.settings, graphs), request)
 
 

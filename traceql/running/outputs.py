@@ -23,7 +23,9 @@ class Kind(NamedTuple):
 
 JUNIT = Kind("a JUnit report", rb'<\?xml[^>]*>\s*<testsuites[^>]*>\s*<testsuite [^>]*name="traceql"')
 BASELINE = Kind("a baseline", rb'\s*\{\s*"format_version":\s*\d+,\s*"(traces|rules)":')
-PAGE = Kind("a page", rb'<!doctype html>(?s:.{0,600})(<title>traceql (report|comparison)<|name="generator" content="traceql)')
+PAGE = Kind(
+    "a page", rb'<!doctype html>(?s:.{0,600})(<title>traceql (report|comparison)<|name="generator" content="traceql)'
+)
 PERFETTO = Kind("a Perfetto export", rb'\{"traceqlVersion"')
 
 
@@ -63,8 +65,12 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-            raise UsageError(f"The disk is full, so {printable(str(path))} was not written; free some space, or choose another disk.") from None
-        raise UsageError(f"Cannot write {printable(str(path))} ({error.strerror or error}); choose another place.") from None
+            raise UsageError(
+                f"The disk is full, so {printable(str(path))} was not written; free some space, or choose another disk."
+            ) from None
+        raise UsageError(
+            f"Cannot write {printable(str(path))} ({error.strerror or error}); choose another place."
+        ) from None
 
 
 def write_output(path: Path, text: str, kind: Kind, inputs: Iterable[str]) -> None:

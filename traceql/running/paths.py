@@ -1,4 +1,7 @@
-"""From files, directories and globs to a list of traces. Every file that is met is taken, or set aside with a reason."""
+"""From files, directories and globs to a list of traces.
+
+Every file that is met is taken, or set aside with a reason.
+"""
 
 import glob
 import os
@@ -76,7 +79,9 @@ def _matches(argument: str, found: Found) -> list[str]:
     matches = sorted(glob.glob(home, recursive=True), key=_natural) if "\0" not in home else []  # noqa: PTH207
     if not matches:
         is_pattern = re.search(r"[*?\[]", argument)
-        raise TraceError("No file matches; check the pattern." if is_pattern else "There is no such file; check the path.")
+        raise TraceError(
+            "No file matches; check the pattern." if is_pattern else "There is no such file; check the path."
+        )
     return _newer_of_twins(matches, found)
 
 
@@ -173,5 +178,7 @@ def all_traces(arguments: Iterable[PathLike]) -> Found:
 def one_trace(argument: PathLike) -> str:
     paths = all_traces([argument]).paths
     if len(paths) > 1:
-        raise UsageError(f"{printable(os.fspath(argument))} holds {len(paths):,} traces; name one, such as {printable(paths[0])}.")
+        raise UsageError(
+            f"{printable(os.fspath(argument))} holds {len(paths):,} traces; name one, such as {printable(paths[0])}."
+        )
     return paths[0]

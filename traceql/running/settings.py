@@ -15,7 +15,11 @@ from traceql.model.wording import printable
 
 PEAK_KEYS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8", "gb-per-s")
 _LISTS = {"exclude", "require-kernel", "forbid-kernel", "fail-on"}
-_RANGES = {"share": (0, 1, "from 0 to 1"), "count": (1, 2**31, "a whole number from 1"), "amount": (0, 1e9, "0 or more")}
+_RANGES = {
+    "share": (0, 1, "from 0 to 1"),
+    "count": (1, 2**31, "a whole number from 1"),
+    "amount": (0, 1e9, "0 or more"),
+}
 
 
 def load_settings(**overrides: object) -> Settings:
@@ -40,7 +44,10 @@ def overridden(base: Settings | dict[str, Any], **overrides: object) -> Settings
         raise _bad(f"a GPU's peaks are {', '.join(PEAK_KEYS)}, not `{key}`")
     for key, value in settings.thresholds.items():
         if (known := thresholds().get(key)) is None:
-            raise _bad(f"there is no threshold `{key}`" + "".join(f", but `{one}`" for one in get_close_matches(key, thresholds(), 1)))
+            raise _bad(
+                f"there is no threshold `{key}`"
+                + "".join(f", but `{one}`" for one in get_close_matches(key, thresholds(), 1))
+            )
         low, high, expected = _RANGES[known.kind]
         if not low <= value <= high or (known.kind == "count" and value % 1):
             raise _bad(f"`{key}` must be {expected}")
@@ -61,7 +68,9 @@ def check_pattern(pattern: str) -> None:
 def _dashed(table: dict[str, Any], *, are_names: bool = False) -> dict[str, Any]:
     """Keys may be written with underscores, but a GPU's name is left as it is."""
     return {
-        key if are_names else key.replace("_", "-"): _dashed(value, are_names=key == "peaks") if isinstance(value, dict) else value
+        key if are_names else key.replace("_", "-"): _dashed(value, are_names=key == "peaks")
+        if isinstance(value, dict)
+        else value
         for key, value in table.items()
     }
 
@@ -99,5 +108,7 @@ def _own_table(path: Path, text: str) -> dict[str, Any] | None:
             if (prefix, key) == ("tool.", "traceql") and isinstance(value, dict):
                 found = _dashed(value)
             elif re.sub(r"[-_ ]", "", key.lower()) in ("traceql", "tool.traceql"):
-                raise UsageError(f"In {path}, `{printable(prefix + key)}` is not read as written; make it the table [tool.traceql].")
+                raise UsageError(
+                    f"In {path}, `{printable(prefix + key)}` is not read as written; make it the table [tool.traceql]."
+                )
     return found

@@ -46,7 +46,11 @@ class Sources:
         step, matched = self.request.settings.step, []
         for analysis in self:
             if analysis.meta.damage:
-                warnings.warn(f"{analysis.recording.path} is incomplete: {'; '.join(analysis.meta.damage)}.", TraceWarning, stacklevel=2)
+                warnings.warn(
+                    f"{analysis.recording.path} is incomplete: {'; '.join(analysis.meta.damage)}.",
+                    TraceWarning,
+                    stacklevel=2,
+                )
             matched += [process.has_steps for process in analysis.traced] if step else []
             yield analysis
         if step and matched and not any(matched):

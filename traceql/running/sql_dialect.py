@@ -13,11 +13,19 @@ _ADVICE: dict[str, str] = {}
 
 def code_of(sql: str) -> str:
     """Without its comments and strings."""
-    return re.sub(rf"({_QUOTED})|{_COMMENT}", lambda found: found[1] if found[1] and found[1][0] != "'" else " ", sql, flags=re.DOTALL)
+    return re.sub(
+        rf"({_QUOTED})|{_COMMENT}",
+        lambda found: found[1] if found[1] and found[1][0] != "'" else " ",
+        sql,
+        flags=re.DOTALL,
+    )
 
 
 def prepared(sql: str) -> str:
-    """Polars takes `1.5` for a decimal of six places, so a small quotient would lose its digits. As `1.5e0` it is a float."""
+    """Polars takes `1.5` for a decimal of six places, so a small quotient would lose its digits.
+
+    As `1.5e0` it is a float.
+    """
     if not code_of(sql).strip("; \t\r\n"):
         raise UsageError("The query is empty; write one such as: select * from kernels limit 5.")
     tokens = rf"({_QUOTED})|({_DECIMAL})|{_COMMENT}"
@@ -27,4 +35,6 @@ def prepared(sql: str) -> str:
 
 def advice_for(statement: str, said: str) -> str | None:
     code = code_of(statement)
-    return next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, f"{code}\n{said}", re.IGNORECASE)), None)
+    return next(
+        (advice for pattern, advice in _ADVICE.items() if re.search(pattern, f"{code}\n{said}", re.IGNORECASE)), None
+    )

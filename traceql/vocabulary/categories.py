@@ -14,7 +14,12 @@ _KINDS = {
 }
 _KINDS_BY_NAME = {"mtia_ccp_events": {"dma_request": "copies", "event_record": "ignored", "event_wait": "ignored"}}
 
-SYNC_KINDS = {"Event Sync": "event", "Stream Wait Event": "stream_wait", "Stream Sync": "stream", "Context Sync": "device"}
+SYNC_KINDS = {
+    "Event Sync": "event",
+    "Stream Wait Event": "stream_wait",
+    "Stream Sync": "stream",
+    "Context Sync": "device",
+}
 MERGED_PIDS = (r"\[(?P<rank>[^\]\d]*\d[^\]]*)\] ?(?P<pid>.*)", r"(?P<pid>-?\d+)_(?P<rank>\d{1,7})")
 
 

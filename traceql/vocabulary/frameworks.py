@@ -76,9 +76,13 @@ FRAMEWORKS = (
         weight_sync=_frame("(slime|vime)/", "update_weights"),
         fixes={
             "offload-dominated/sleep-wake": "Pass --no-offload-train (--colocate turns offload on by default), and "
-            f"--no-offload-rollout if there is room; trainer and engine {_RESIDENT} them. --offload, or a critic, overrides "
+            f"--no-offload-rollout if there is room; trainer and engine {_RESIDENT} them. --offload, "
+            "or a critic, overrides "
             "--no-offload-train.",
-            "empty-capture": "--use-pytorch-profiler records the trainer only; of the values of --profile-target, only train_overall works.",
+            "empty-capture": (
+                "--use-pytorch-profiler records the trainer only; of the values of --profile-target, "
+                "only train_overall works."
+            ),
         },
     ),
     Framework(
@@ -120,7 +124,8 @@ FRAMEWORKS = (
         fixes={
             "offload-dominated/sleep-wake": f"Drop --enable-memory-saver; weights and KV cache {_RESIDENT} them.",
             "empty-capture/cpu-only": 'Put "GPU" in the activities of /start_profile ("CUDA_PROFILER" under nsys).',
-            "host-bound/launch-bound": "Keep CUDA graphs on: drop --disable-cuda-graph (newer: --disable-decode-cuda-graph, "
+            "host-bound/launch-bound": "Keep CUDA graphs on: drop --disable-cuda-graph (newer: "
+            "--disable-decode-cuda-graph, "
             "--disable-prefill-cuda-graph).",
         }
         | dict.fromkeys(("idle-spin", "empty-capture/idle-window"), "Call /start_profile while requests are running."),
@@ -186,7 +191,8 @@ FRAMEWORKS = (
         signs=r"^FSDP::|^FullyShardedDataParallel\.",
         fixes={
             "offload-dominated": "Drop CPUOffloadPolicy (FSDP1: cpu_offload) if the GPU has room for the shards.",
-            "exposed-communication": "Prefetch earlier (FSDP2: set_modules_to_forward_prefetch; FSDP1: forward_prefetch, "
+            "exposed-communication": "Prefetch earlier (FSDP2: set_modules_to_forward_prefetch; "
+            "FSDP1: forward_prefetch, "
             "backward_prefetch), keep parameters gathered if there is room (FSDP2: reshard_after_forward=False; FSDP1: "
             "sharding_strategy=SHARD_GRAD_OP), or shard within a node.",
         },

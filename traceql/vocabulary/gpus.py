@@ -14,7 +14,9 @@ class Gpu(NamedTuple):
     source: str
 
 
-def _tflops(fp32: float, tf32: float | None, half: float, fp8: float | None = None, **others: float) -> dict[str, float]:
+def _tflops(
+    fp32: float, tf32: float | None, half: float, fp8: float | None = None, **others: float
+) -> dict[str, float]:
     peaks = {"fp32": fp32, "tf32": tf32, "fp16": half, "bf16": half, "fp8": fp8, **others}
     return {name: peak for name, peak in peaks.items() if peak}
 
@@ -33,15 +35,41 @@ GPUS = (  # the first match wins
     Gpu("L4", r"\bL4$", 300, _tflops(30.3, 60, 121, 242.5, int8=242.5), "NVIDIA L4 datasheet"),
     Gpu("L40S", r"\bL40S$", 864, _tflops(91.6, 183, 362.05, 733, int8=733), "NVIDIA L40S datasheet"),
     Gpu("H100 NVL", r"\bH100.NVL", 3900, _H100_NVL, "NVIDIA H100 datasheet"),
-    Gpu("H100 PCIe", r"\bH100.PCIe", 2000, _tflops(51.2, 378, 756, 1513, int8=1513), "NVIDIA H100 architecture whitepaper"),
+    Gpu(
+        "H100 PCIe",
+        r"\bH100.PCIe",
+        2000,
+        _tflops(51.2, 378, 756, 1513, int8=1513),
+        "NVIDIA H100 architecture whitepaper",
+    ),
     Gpu("H100 SXM", r"\bH100($|.*(HBM3|SXM))", 3350, _H100, "NVIDIA H100 architecture whitepaper"),
     Gpu("H200 NVL", r"\bH200.NVL", 4800, _H100_NVL, "NVIDIA H200 datasheet"),
     Gpu("H200 SXM", r"\bH200\b", 4800, _H100, "NVIDIA H200 datasheet"),
-    Gpu("B200", r"\bB200\b", 8000, _tflops(75, 1125, 2250, 4500, int8=4500, fp4=9000), "NVIDIA HGX B200 specifications, for one of 8"),
+    Gpu(
+        "B200",
+        r"\bB200\b",
+        8000,
+        _tflops(75, 1125, 2250, 4500, int8=4500, fp4=9000),
+        "NVIDIA HGX B200 specifications, for one of 8",
+    ),
     Gpu("RTX 3090", r"RTX 3090$", 936, _tflops(35.6, 35.6, 71, int8=284), "NVIDIA GA102 whitepaper, FP32 accumulation"),
-    Gpu("RTX 4090", r"RTX 4090$", 1008, _tflops(82.6, 82.6, 165.2, 330.3, int8=660.6), "NVIDIA Ada whitepaper, FP32 accumulation"),
-    Gpu("RTX 5090", r"RTX 5090$", 1792, _tflops(104.8, 104.8, 209.5, 419, int8=838), "NVIDIA RTX Blackwell whitepaper, FP32 accumulation"),
-    Gpu("MI250X", r"MI250X", 1638, _tflops(47.9, None, 191.5, int8=191.5), "AMD MI250X datasheet, for one of its 2 dies"),
+    Gpu(
+        "RTX 4090",
+        r"RTX 4090$",
+        1008,
+        _tflops(82.6, 82.6, 165.2, 330.3, int8=660.6),
+        "NVIDIA Ada whitepaper, FP32 accumulation",
+    ),
+    Gpu(
+        "RTX 5090",
+        r"RTX 5090$",
+        1792,
+        _tflops(104.8, 104.8, 209.5, 419, int8=838),
+        "NVIDIA RTX Blackwell whitepaper, FP32 accumulation",
+    ),
+    Gpu(
+        "MI250X", r"MI250X", 1638, _tflops(47.9, None, 191.5, int8=191.5), "AMD MI250X datasheet, for one of its 2 dies"
+    ),
     Gpu("MI300X", r"MI300X", 5300, _MI300, "AMD MI300X datasheet"),
     Gpu("MI325X", r"MI325X", 6000, _MI300, "AMD MI325X datasheet"),
     Gpu("MI355X", r"MI355X", 8000, _tflops(157.3, None, 2516.6, 5033.2, int8=5033.2), "AMD MI355X datasheet"),

@@ -1,7 +1,9 @@
 """Host-side names that belong to no one framework: API calls, operators, step markers and calls to the system."""
 
 GRAPH_LAUNCH = r"GraphLaunch"
-LAUNCH = rf"Launch\w*Kernel|KernelLaunch|{GRAPH_LAUNCH}|^cu(da)?Launch(Grid(Async)?)?(_ptsz)?$|^runFunction|^Node@launch"
+LAUNCH = (
+    rf"Launch\w*Kernel|KernelLaunch|{GRAPH_LAUNCH}|^cu(da)?Launch(Grid(Async)?)?(_ptsz)?$|^runFunction|^Node@launch"
+)
 SUBMISSION = r"(?i)launch|memcpy|memset|enqueue|prefetch|^runFunction|^zeCommandList"
 BEGIN_GRAPH_CAPTURE = r"StreamBeginCapture"
 END_GRAPH_CAPTURE = r"StreamEndCapture"
@@ -76,6 +78,9 @@ IO_FUNCTION = (
     r"^<built-in method (read\w*|write|flush|recv\w*|send\w*|connect) of (_io\.|_ssl\.|socket)"
     r"|^<built-in function (open|read|write|fsync|stat|listdir)>|serialization\.py\(\d+\): (save|load)$"
 )
-IO_CALL = r"^(p?(read|write)v?(64)?|f(read|write|gets|open|close|flush|sync|datasync)\w*|open(at)?(64)?|recv\w*|send\w*|connect)$"
+IO_CALL = (
+    r"^(p?(read|write)v?(64)?|f(read|write|gets|open|close|flush|sync|datasync)\w*|open(at)?(64)?|"
+    r"recv\w*|send\w*|connect)$"
+)
 CHILD_PROCESS_CALL = r"^(system|popen|wait(pid|4)?|dlopen)$"  # a compiler at work, or a library being loaded
 LONG_OS_CALL_NS = 100_000  # shorter ones are not read

@@ -24,15 +24,24 @@ COLLECTIVE_KINDS = {
 
 # Whole words of a name, which underscores and capitals part.
 KERNEL_CLASSES = {
-    "attention": r"\w*attention|\w*attn|flash|fmha\w*|sdpa|mha|mla|paged(?! kv)|with (paged |ragged )?kv cache|merge states?",
+    "attention": (
+        r"\w*attention|\w*attn|flash|fmha\w*|sdpa|mha|mla|paged(?! kv)|with (paged |"
+        r"ragged )?kv cache|merge states?"
+    ),
     "convolution": r"conv(olve|olution|\dd?)?|[fwd](prop|grad)\w*|winograd|[sh]\d*cudnn|implicit gemm|igemm \w+ gtc\w*"
     r"|fft\dd|im2col\w*|col2im",
-    "gemm": r"(?!fbgemm)\w*gem[mv]\w*|mat ?mul|nvjet|cijk|xmma|marlin|fused moe|wv ?split ?k|b?mm|split ?k ?reduce|split kreduce",
+    "gemm": (
+        r"(?!fbgemm)\w*gem[mv]\w*|mat ?mul|nvjet|cijk|xmma|marlin|fused moe|wv ?split ?k|b?mm|"
+        r"split ?k ?reduce|split kreduce"
+    ),
     "normalization": r"(layer|rms|batch|group|instance|l2)?norm\d?|normalization|bn [fb]w|rms|gamma beta",
     "softmax": r"(log)?soft ?max",
     "embedding": r"(?<!rotary )(?<!pos )embedding",
     "optimizer": r"adamw?|sgd|lamb|adagrad|multi tensor apply",
-    "reduction": r"reduce|reduction|triton (red|per)|scan|sort|top ?k|arg ?max|\w*pool(\dd|ing)?|(cum)?sum|mean|welford",
+    "reduction": (
+        r"reduce|reduction|triton (red|per)|scan|sort|top ?k|arg ?max|\w*pool(\dd|ing)?|"
+        r"(cum)?sum|mean|welford"
+    ),
     "memory": r"copy|transpose|permute|gather|scatter|index|fill|memset|nchw ?to ?nhwc|nhwc ?to ?nchw|cache|(con)?cat",
     "elementwise": r"elementwise|triton poi|act and mul|silu|gelu|relu|rotary|rope|dropout|quant\w*|add|mul",
 }
@@ -71,4 +80,6 @@ PRECISIONS = {
 }
 FEWER_OPERATIONS = r"(?i)winograd|fft|cgemm|Sp3Asm"  # these do less arithmetic than the formula counts
 MISALIGNED = r"_align[12](?!\d)"
-EAGER_ELEMENTWISE = r"at::native::.*?(elementwise_kernel|reduce_kernel|CatArray)|^_ZN2at6native\d+\w*?(elementwise|reduce)_kernel"
+EAGER_ELEMENTWISE = (
+    r"at::native::.*?(elementwise_kernel|reduce_kernel|CatArray)|^_ZN2at6native\d+\w*?(elementwise|reduce)_kernel"
+)

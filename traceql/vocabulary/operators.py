@@ -32,7 +32,9 @@ class Call:
         """The bytes of some inputs, and of `written` elements of one input's type."""
         widths = [self.width(index) for index in (like, *read)]
         sizes = (written, *(prod(self.dims[index]) for index in read))
-        return None if None in widths else int(sum(size * (width or 0) for size, width in zip(sizes, widths, strict=True)))
+        return (
+            None if None in widths else int(sum(size * (width or 0) for size, width in zip(sizes, widths, strict=True)))
+        )
 
     @property
     def tensors(self) -> tuple[int, ...]:
@@ -160,8 +162,12 @@ FORMULAS: dict[str, Formula] = {  # by the name after `aten::`
     "(native_(layer|group|batch)_norm|(cudnn|miopen)_batch_norm|_fused_rms_norm)_backward": _pointwise(8, inputs=2),
     "_(log_)?softmax": _pointwise(5, inputs=1),
     "_(log_)?softmax_backward_data": _pointwise(4, inputs=2),
-    "(add|sub|rsub|mul|div|pow|maximum|minimum|masked_fill|(threshold|gelu|silu|sigmoid|tanh)_backward)_?": _pointwise(1, inputs=2),
-    "(neg|abs|exp|log|sqrt|rsqrt|reciprocal|sin|cos|tanh|sigmoid|relu|gelu|silu|clamp(_min|_max)?|native_dropout)_?": _pointwise(1, inputs=1),
+    "(add|sub|rsub|mul|div|pow|maximum|minimum|masked_fill|(threshold|gelu|silu|sigmoid|tanh)_backward)_?": _pointwise(
+        1, inputs=2
+    ),
+    "(neg|abs|exp|log|sqrt|rsqrt|reciprocal|sin|cos|tanh|sigmoid|relu|gelu|silu|clamp(_min|_max)?|native_dropout)_?": _pointwise(
+        1, inputs=1
+    ),
     "(addcmul|addcdiv|lerp|where)_?": _pointwise(2),
     "sum|mean|amax|amin|argmax|argmin|prod|norm|linalg_vector_norm|var|std": _reduction,
     "copy_": _copy,

@@ -8,7 +8,8 @@ _MARKERS = (
     r"^execute_\d+_context_(?P<prefills>\d+)\(sq(?P<prefill_tokens>\d+).*_generation_(?P<decodes>\d+)\(sq(?P<decode_tokens>\d+)",
     r"^execute_(\d+_)?context_(?P<prefills>\d+)\((?P<prefill_tokens>\d+).*_generation_(?P<decodes>\d+)\((?P<decode_tokens>\d+)",
     r"^execute_new_(?P<prefills>\d+)_cached_(?P<decodes>\d+)",
-    r"_forward_step[ \d]*: (?P<prefills>\d+) ctx reqs(, (?P<prefill_tokens>\d+) ctx tokens)?(, (?P<decodes>\d+) gen reqs)?",
+    r"_forward_step[ \d]*: (?P<prefills>\d+) ctx reqs(, (?P<prefill_tokens>\d+) ctx tokens)?(, "
+    r"(?P<decodes>\d+) gen reqs)?",
 )
 _MODE = r"^step\[(?P<mode>[A-Z_]+) bs=(?P<requests>\d+)(.* toks=(?P<tokens>\d+))?"
 _PHASES = {"DECODE": "decode", "TARGET_VERIFY": "decode", "EXTEND": "prefill", "PREFILL": "prefill", "MIXED": "mixed"}
@@ -25,7 +26,9 @@ def batch_of(prefills: int, prefill_tokens: int | None, decodes: int, decode_tok
     """A decoding request is one token unless more are given, as in speculative decoding."""
     phase = "mixed" if prefills and decodes else "prefill" if prefills else "decode" if decodes else None
     tokens = (prefill_tokens or 0) + (decodes if decode_tokens is None else decode_tokens)
-    return Batch(phase, min(prefills + decodes, _MOST), None if prefills and prefill_tokens is None else min(tokens, _MOST))
+    return Batch(
+        phase, min(prefills + decodes, _MOST), None if prefills and prefill_tokens is None else min(tokens, _MOST)
+    )
 
 
 def batch_in(marker: str) -> Batch | None:

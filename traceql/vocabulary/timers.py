@@ -3,7 +3,10 @@
 CPU_OPTIMIZER = r"^cpu_optimizer_(step|gradients)$"
 WHOLE_STEP = r"(?i)^(?!.*(optim|schedul))(.*\.)?(train(ing)?_)?(step|iteration)$"
 # These enclose the phases of the loop, and are none themselves.
-WRAPPER = r"(?i)(^|\.)((train(ing)?_)?(step|iteration)|train|train_wait|forward-backward|_prepare_inputs|_generate_and_score\w+)$"
+WRAPPER = (
+    r"(?i)(^|\.)((train(ing)?_)?(step|iteration)|train|train_wait|forward-backward|_prepare_inputs|"
+    r"_generate_and_score\w+)$"
+)
 
 # For each framework: a timer's pattern, and the timers that may enclose it, the nearest first.
 Nesting = dict[str, tuple[str, ...]]

@@ -32,7 +32,9 @@ def module_tree(records: pl.DataFrame) -> pl.DataFrame:
     paths, classes, depth = _by_path(records), pl.col("classes"), pl.col("depth")
     levels = paths.with_columns(depth=pl.int_ranges(classes.list.len())).explode("depth")
     levels = levels.with_columns(classes.list.head(depth + 1), is_own=depth == classes.list.len() - 1)
-    rows = levels.group_by("classes", "depth").agg(pl.col("count", "self_ns").filter("is_own").sum(), total_ns=pl.sum("self_ns"))
+    rows = levels.group_by("classes", "depth").agg(
+        pl.col("count", "self_ns").filter("is_own").sum(), total_ns=pl.sum("self_ns")
+    )
     totals = {tuple(path): total for path, total in rows.select("classes", "total_ns").rows()}
     order = [[(-totals[path[: n + 1]], path[n]) for n in range(len(path))] for path in totals]
     rows = rows[sorted(range(rows.height), key=order.__getitem__)]
@@ -42,5 +44,7 @@ def module_tree(records: pl.DataFrame) -> pl.DataFrame:
 def by_function(records: pl.DataFrame) -> pl.DataFrame:
     totals = records.drop_nulls("function").group_by("function").agg(count=pl.len(), total_ns=LENGTH.sum())
     file, line, name = (pl.col("function").cast(pl.String).str.extract(host.PYTHON_FUNCTION, n) for n in (1, 2, 3))
-    rows = totals.with_columns(file=file, line=line.cast(pl.Int64, strict=False), name=name, share=_share(records, "total_ns"))
+    rows = totals.with_columns(
+        file=file, line=line.cast(pl.Int64, strict=False), name=name, share=_share(records, "total_ns")
+    )
     return rows.sort(-TOTAL, "file", "line")

@@ -31,11 +31,17 @@ def blocks_of(process: TracedProcess, samples: pl.DataFrame) -> pl.DataFrame:
 
 def at_peak(process: TracedProcess) -> pl.DataFrame:
     samples = samples_of(process)
-    peaks = samples.drop_nulls("in_use").group_by("device").agg(peak=pl.col("sample").get(pl.col("in_use").arg_max()), total=pl.max("in_use"))
+    peaks = (
+        samples.drop_nulls("in_use")
+        .group_by("device")
+        .agg(peak=pl.col("sample").get(pl.col("in_use").arg_max()), total=pl.max("in_use"))
+    )
     blocks = blocks_of(process, samples).join(peaks, on="device", nulls_equal=True)
     alive = blocks.filter(pl.col("sample") <= pl.col("peak"), (pl.col("freed") > pl.col("peak")).fill_null(True))
     held = alive.group_by("device", *HOLDER).agg(BYTES.sum(), count=pl.len())
     known = held.group_by("device").agg(BYTES.sum())
-    before = peaks.join(known, on="device", how="left", nulls_equal=True).select("device", bytes=pl.col("total") - BYTES.fill_null(0))
+    before = peaks.join(known, on="device", how="left", nulls_equal=True).select(
+        "device", bytes=pl.col("total") - BYTES.fill_null(0)
+    )
     rows = pl.concat([held, before.filter(BYTES != 0)], how="diagonal_relaxed")
     return rows.with_columns(pid=pl.lit(process.pid, pl.Int64)).sort("device", -BYTES, *HOLDER)

@@ -33,7 +33,10 @@ def peaks_of(gpus: list[str], settings: Settings) -> Peaks:
     if len(gpus) > 1:
         return Peaks({}, None)
     name = gpus[0] if gpus else ""
-    gpu, own = gpu_named(name), next((peaks for key, peaks in settings.peaks.items() if key.lower() in name.lower() or not name), {})
+    gpu, own = (
+        gpu_named(name),
+        next((peaks for key, peaks in settings.peaks.items() if key.lower() in name.lower() or not name), {}),
+    )
     tflops = (gpu.tflops if gpu else {}) | {key: value for key, value in own.items() if key != "gb-per-s"}
     return Peaks(tflops, own.get("gb-per-s", gpu.gb_per_s if gpu else None))
 
@@ -74,17 +77,23 @@ def priced_calls(records: pl.DataFrame, peaks: Peaks) -> pl.DataFrame:
         leaves_device=pl.col("kind").is_in(["transfer", "peer_copy", "host_copy"]).any(),
     )
     rows = [_priced(row[:-1], row[-1], peaks) for row in calls.select(*SIGNATURE, "precision").rows()]
-    calls = calls.hstack(pl.DataFrame(rows, _SCHEMA, orient="row")).with_columns(FLOPS * pl.col("count"), BYTES * pl.col("count"))
+    calls = calls.hstack(pl.DataFrame(rows, _SCHEMA, orient="row")).with_columns(
+        FLOPS * pl.col("count"), BYTES * pl.col("count")
+    )
     computing, moving = FLOPS / pl.col("peak") / 1000, BYTES / pl.lit(peaks.gb_per_s, pl.Float64)
     has_roofline = ~pl.col("shortcut") & ~pl.col("leaves_device")
-    return calls.with_columns(computing_ns=pl.when(has_roofline).then(computing), moving_ns=pl.when(has_roofline).then(moving))
+    return calls.with_columns(
+        computing_ns=pl.when(has_roofline).then(computing), moving_ns=pl.when(has_roofline).then(moving)
+    )
 
 
 def operator_totals(calls: pl.DataFrame) -> pl.DataFrame:
     def whole(column: str) -> pl.Expr:
         return pl.when(~pl.col(column).has_nulls()).then(pl.sum(column))
 
-    totals = calls.group_by(SIGNATURE[:3]).agg(pl.sum("count", "total_ns"), *map(whole, ("flops", "bytes", "computing_ns", "moving_ns")))
+    totals = calls.group_by(SIGNATURE[:3]).agg(
+        pl.sum("count", "total_ns"), *map(whole, ("flops", "bytes", "computing_ns", "moving_ns"))
+    )
     computing, moving, taken = pl.col("computing_ns"), pl.col("moving_ns"), pl.when(TOTAL > 0).then(TOTAL)
     bound = pl.when(computing > moving).then(pl.lit("compute")).when(computing <= moving).then(pl.lit("memory"))
     return totals.with_columns(

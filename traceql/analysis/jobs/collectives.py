@@ -21,7 +21,11 @@ def _rows(process: TracedProcess) -> pl.DataFrame:
     ranges = activity.ranges.matching(host.HOST_COLLECTIVE).drop_nulls("end_ns")
     if ranges.is_empty():
         return ranges
-    unknown = {"group": pl.lit(None, pl.String), "group_ranks": pl.lit(None, pl.String), "bytes": pl.lit(None, pl.Int64)}
+    unknown = {
+        "group": pl.lit(None, pl.String),
+        "group_ranks": pl.lit(None, pl.String),
+        "bytes": pl.lit(None, pl.Int64),
+    }
     return ranges.with_columns(**unknown, collective=renamed(ranges["name"], collective_kind), launch_ns=START)
 
 

@@ -64,7 +64,11 @@ def shared_findings(traces: list[TraceSummary], job_findings: Iterable[Finding] 
         trace, worst = max(group, key=lambda pair: pair[1].at_stake_ns)
         if len(traces) > 1:
             owners = list({id(trace): trace for trace, _ in group}.values())
-            shared.append(Shared(worst, label_of(owners, by_rank=by_rank), label_of([trace], by_rank=by_rank) if owners[1:] else None))
+            shared.append(
+                Shared(
+                    worst, label_of(owners, by_rank=by_rank), label_of([trace], by_rank=by_rank) if owners[1:] else None
+                )
+            )
         elif len(trace.processes) > 1 and worst.pid is not None:
             pids = f"process{'es' if group[1:] else ''} {listing(str(finding.pid) for _, finding in group)}"
             shared.append(Shared(worst, pids, f"process {worst.pid}" if group[1:] else None))
@@ -105,7 +109,9 @@ def noteworthy(report: Report, most: int = 4) -> list[int]:
     traces = report.traces
     named = {finding.evidence.get("path") for finding in report.findings}
     chosen = [index for index, trace in enumerate(traces) if trace.path in named]
-    by_time = sorted((index for index in range(len(traces)) if index not in chosen), key=lambda at: traces[at].steps.median_ns or 0)
+    by_time = sorted(
+        (index for index in range(len(traces)) if index not in chosen), key=lambda at: traces[at].steps.median_ns or 0
+    )
     chosen += by_time[len(by_time) // 2 :][:1] if chosen else []
     worst = [shared.finding for shared in shared_findings(traces)]
     chosen += [next(i for i, trace in enumerate(traces) if finding in trace.findings) for finding in worst[:most]]

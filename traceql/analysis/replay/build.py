@@ -10,7 +10,7 @@ from traceql.analysis.replay.waits import SKEW_NS, Done, Waits
 from traceql.analysis.steps.traced import TracedProcess
 
 _SYNCS = ("device_sync", "event_sync", "stream_sync")
-_MARKERS = -1  # the thread that the markers are put on
+_MARKERS, _ENTERED = -1, -2  # as threads: the markers, and the start of the latest call
 _USUAL_DEPTH = 1024  # of the launch queue, where the trace never fills it
 _LEAST_DEPTH = 8
 
@@ -21,7 +21,9 @@ def build_graph(process: TracedProcess, steps: pl.DataFrame) -> Graph:
 
 
 class _Builder:
-    def __init__(self, events: Events, steps: pl.DataFrame, threads: list[int] | None, *, ends_with_copies: bool) -> None:
+    def __init__(
+        self, events: Events, steps: pl.DataFrame, threads: list[int] | None, *, ends_with_copies: bool
+    ) -> None:
         self.graph = Graph()
         self._usual, self._waits, self._threads = events.usual, Waits(events), threads
         self._step_ends = steps["end_ns"].to_list()
@@ -83,8 +85,13 @@ class _Builder:
         own = self._latest.get(call.tid)
         over = [done for done in (*self._foreground.values(), *([own] if own else [])) if done.end <= call.start]
         previous = max(over)
-        edges = [Edge(previous.node), *([Edge(own.node, min(call.start - own.end, 0))] if own and own != previous else [])]
+        edges = [
+            Edge(previous.node),
+            *([Edge(own.node, min(call.start - own.end, 0))] if own and own != previous else []),
+        ]
         done = self._node(Role.HOST, previous.end, call.start, edges)
+        if in_foreground := self._threads is None or call.tid in (_MARKERS, *self._threads):
+            self._foreground[_ENTERED] = done  # for what comes while this call is still under way
         if call.kind == "marker":
             self._step = min(self._step + 1, len(self._work) - 1)
             done = self._node(Role.MARKER, call.start, call.end, [Edge(done.node)])
@@ -97,22 +104,29 @@ class _Builder:
             self._waits.note_call(call)
             done = self._node(Role.ISSUE, call.start, call.end, [Edge(done.node)], kind="launch", name=call.name)
         self._latest[call.tid] = done
-        if self._threads is None or call.tid in (_MARKERS, *self._threads):
+        if in_foreground:
             self._foreground[call.tid] = done
 
     def _launch(self, call: Call, host: Done) -> Done:
         first, edges, start, end = call.records[0], [Edge(host.node)], float(call.start), float(call.end)
         is_copy = first.kind == "copy"
-        blocks = is_copy and (call.kind == "copy" or first.is_pageable or call.end - first.start > self._usual.most_latency)
+        blocks = is_copy and (
+            call.kind == "copy" or first.is_pageable or call.end - first.start > self._usual.most_latency
+        )
         blocks &= call.end + SKEW_NS >= (first.start if first.is_upload else first.end)
         if blocks:
             previous = self._waits.last.get(first.stream)
-            stages = first.is_upload and (previous is None or previous.end <= call.start)  # it copies to a pinned buffer first
+            stages = first.is_upload and (
+                previous is None or previous.end <= call.start
+            )  # it copies to a pinned buffer first
             end = max(start, min(first.start, call.end, call.end if stages else start + self._usual.launch))
         elif len(self._queue) >= self._depth:
             # With the queue full, a launch waits until an earlier one is over.
             freed = self._queue[-self._depth]
-            if self._is_slow(call) and len(self._queue) - bisect_right(self._queue, (call.start, 0)) >= 0.8 * self._depth:
+            if (
+                self._is_slow(call)
+                and len(self._queue) - bisect_right(self._queue, (call.start, 0)) >= 0.8 * self._depth
+            ):
                 freed = self._queue[max(bisect_right(self._queue, (call.end + SKEW_NS, 0)) - 1, 0)]
             if freed.end <= call.end + SKEW_NS:
                 start = max(start, end - self._usual.launch) if freed.end > call.start else start
@@ -127,7 +141,9 @@ class _Builder:
             awaited = [*awaited, self._begin]
         edges = [Edge(host.node), *(Edge(done.node, min(call.end - done.end, 0)) for done in awaited)]
         ready = min(max([host.end, *(done.end for done in awaited)]), call.end)
-        return self._node(Role.RETURN, ready, call.end, edges, kind="host" if "Free" in call.name else "wait", name=call.name)
+        return self._node(
+            Role.RETURN, ready, call.end, edges, kind="host" if "Free" in call.name else "wait", name=call.name
+        )
 
     def _record(self, call: Call, record: Record, issue: Done) -> Done:
         usual, waits, start = self._usual, self._waits, record.start
@@ -138,16 +154,22 @@ class _Builder:
 
         def edges_to(sources: list[Done]) -> list[tuple[float, Edge]]:
             delays = [(issue, usual.latency, "launch"), *((done, usual.between, "wait") for done in sources)]
-            return [(done.end + delay, Edge(done.node, min(delay, start - done.end), kind)) for done, delay, kind in delays]
+            return [
+                (done.end + delay, Edge(done.node, min(delay, start - done.end), kind)) for done, delay, kind in delays
+            ]
 
         timed = edges_to(after)
-        if start - max(ready for ready, _ in timed) > max(usual.latency, 2 * SKEW_NS) and (other := waits.just_before(start)):
+        if start - max(ready for ready, _ in timed) > max(usual.latency, 2 * SKEW_NS) and (
+            other := waits.just_before(start)
+        ):
             timed = edges_to([*after, other] if other not in after and other.end > issue.end else after)
         ready, binding = max(timed)
         excess, edges = max(start - ready, 0), [edge for _, edge in timed]
         if 0 < excess <= usual.most_latency:  # ordinary jitter belongs to the edge that was the last
             edges[edges.index(binding)], excess = binding._replace(delay=binding.delay + excess), 0
-        done = self._node(Role.RECORD, start, record.end, edges, hold=excess, kind=record.kind, row=record.row, stream=record.stream)
+        done = self._node(
+            Role.RECORD, start, record.end, edges, hold=excess, kind=record.kind, row=record.row, stream=record.stream
+        )
         waits.note_record(call.tid, record.stream, done)
         if (record.extends_step or self._ends_with_copies) and record.end <= self._step_ends[self._step]:
             latest = self._work[self._step].get(record.stream)

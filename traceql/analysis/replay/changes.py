@@ -39,9 +39,23 @@ class Change:
 def matching_records(records: pl.DataFrame, pattern: str) -> pl.Series:
     """Of rows of `Tree.records`. A module stands for what lies within it too."""
     kind = records["kind"].cast(pl.String).cast(pl.Categorical)
-    named = (records["name"], renamed(records["name"], label), records["kernel_class"].fill_null(kind), records["operator"])
-    within = per_name(records["module_path"], lambda paths: pl.Series([search(pl.Series(path.split(PATH_BREAK)), pattern).any() for path in paths], dtype=pl.Boolean))
-    return pl.select(pl.any_horizontal(*(matches(names, pattern).alias(str(i)) for i, names in enumerate(named)), within.fill_null(False))).to_series()
+    named = (
+        records["name"],
+        renamed(records["name"], label),
+        records["kernel_class"].fill_null(kind),
+        records["operator"],
+    )
+    within = per_name(
+        records["module_path"],
+        lambda paths: pl.Series(
+            [search(pl.Series(path.split(PATH_BREAK)), pattern).any() for path in paths], dtype=pl.Boolean
+        ),
+    )
+    return pl.select(
+        pl.any_horizontal(
+            *(matches(names, pattern).alias(str(i)) for i, names in enumerate(named)), within.fill_null(False)
+        )
+    ).to_series()
 
 
 def matching_host(process: TracedProcess, pattern: str) -> pl.DataFrame:
@@ -53,7 +67,9 @@ def plan_for(process: TracedProcess, graph: Graph, change: Change) -> Plan:
     plan = Plan.of(graph)
     parts = {PART_NAMES[name] for name in change.without if name in PART_NAMES}
     _scale_records(process, graph, plan, change, parts)
-    named = [on_threads(matching_host(process, name), process.threads) for name in change.without if name not in PART_NAMES]
+    named = [
+        on_threads(matching_host(process, name), process.threads) for name in change.without if name not in PART_NAMES
+    ]
     dropped = intervals.union(*named, *([] if change.host_time is None else [change.host_time]))
     removed = intervals.union(dropped, *(times for part, times in process.host_parts.items() if part in parts))
     if removed.height or change.graphs or "other" in parts:
@@ -84,18 +100,28 @@ def _scale_records(process: TracedProcess, graph: Graph, plan: Plan, change: Cha
 
 
 def _times_of(graph: Graph, roles: tuple[Role, ...]) -> pl.DataFrame:
-    rows = [(index, round(node.start), round(node.end), node.role) for index, node in enumerate(graph.nodes) if node.role in roles]
+    rows = [
+        (index, round(node.start), round(node.end), node.role)
+        for index, node in enumerate(graph.nodes)
+        if node.role in roles
+    ]
     return pl.DataFrame(rows, dict.fromkeys(("node", "start_ns", "end_ns", "role"), pl.Int64), orient="row")
 
 
-def _shorten_host(process: TracedProcess, graph: Graph, plan: Plan, removed: pl.DataFrame, *, graphs: bool, other: bool) -> None:
+def _shorten_host(
+    process: TracedProcess, graph: Graph, plan: Plan, removed: pl.DataFrame, *, graphs: bool, other: bool
+) -> None:
     spans, role = _times_of(graph, _HOST_ROLES), pl.col("role")
     left = LENGTH - intervals.covered(removed, spans)
     if graphs or other:
         stays = intervals.union(*process.host_parts.values())
         if not other:
             stays = intervals.union(stays, _long_work(process, spans))
-        left = pl.when(role == Role.RETURN).then(left).otherwise(intervals.covered(intervals.subtract(stays, removed), spans))
+        left = (
+            pl.when(role == Role.RETURN)
+            .then(left)
+            .otherwise(intervals.covered(intervals.subtract(stays, removed), spans))
+        )
     for index, cost in spans.select("node", left=left).rows():
         plan.costs[index] = min(plan.costs[index], cost)
 
@@ -107,7 +133,9 @@ def _long_work(process: TracedProcess, spans: pl.DataFrame) -> pl.DataFrame:
     gaps = intervals.union(gaps.filter(LENGTH > max(_LONG_WORK_NS, _LONG_WORK_GAPS * usual)))
     first, last = intervals.hull(spans) or (0, 0)
     operators = process.tree.operators.rows.filter(END > first, START < last)
-    return intervals.subtract(gaps, intervals.union(operators.filter(intervals.count_in(process.activity.launches, operators) > 0)))
+    return intervals.subtract(
+        gaps, intervals.union(operators.filter(intervals.count_in(process.activity.launches, operators) > 0))
+    )
 
 
 def _unblock(graph: Graph, plan: Plan, dropped: pl.DataFrame) -> None:
@@ -119,7 +147,9 @@ def _unblock(graph: Graph, plan: Plan, dropped: pl.DataFrame) -> None:
 def _overlap(graph: Graph, plan: Plan) -> None:
     """What waited for a collective or a copy waits for that one's inputs instead, and the step's end waits for it."""
     nodes, edges = graph.nodes, plan.edges
-    last_launch = {node.step: index for index, node in enumerate(nodes) if node.role == Role.RECORD and node.kind == "compute"}
+    last_launch = {
+        node.step: index for index, node in enumerate(nodes) if node.role == Role.RECORD and node.kind == "compute"
+    }
     inputs: dict[int, list[Edge]] = {}
     lanes: dict[tuple[object, str], int] = {}
     passed: defaultdict[int, dict[tuple[object, str], int]] = defaultdict(dict)  # by step, the last of each lane

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.steps.activities import on_threads
 from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.limits import LAUNCH_LATENCY_US
+from traceql.analysis.steps.activities import on_threads
 from traceql.analysis.steps.traced import TracedProcess
 from traceql.analysis.tree.activity import IS_COPY, IS_LAUNCHED_WORK, KIND
 from traceql.model.names import Named, matches
@@ -77,10 +77,20 @@ def events_of(process: TracedProcess, steps: pl.DataFrame) -> Events:
     activity = process.activity
     first, last = steps["host_start_ns"][0], steps["host_start_ns"][-1] + steps["host_ns"][-1]
     launched = pl.col("launch_ns").is_between(first, last, closed="left")
-    is_earlier = (END > first) & ((pl.col("launch_ns") < first) | (pl.col("launch_ns").is_null() & (START < steps["start_ns"][0])))
+    is_earlier = (END > first) & (
+        (pl.col("launch_ns") < first) | (pl.col("launch_ns").is_null() & (START < steps["start_ns"][0]))
+    )
     if not process.has_steps:  # no backlog was left out of this window, so what was queued before it is replayed too
-        launched |= pl.col("launch").is_null() & (START < START.filter(launched).min().over("device", "stream")).fill_null(True)
-    gpu = activity.gpu.lazy().with_row_index("row").filter(END.is_not_null(), launched | is_earlier).sort(START, "row").collect()
+        launched |= pl.col("launch").is_null() & (
+            START < START.filter(launched).min().over("device", "stream")
+        ).fill_null(True)
+    gpu = (
+        activity.gpu.lazy()
+        .with_row_index("row")
+        .filter(END.is_not_null(), launched | is_earlier)
+        .sort(START, "row")
+        .collect()
+    )
     earlier: defaultdict[Stream, list[int]] = defaultdict(list)
     for device, stream, end in gpu.filter(is_earlier).select("device", "stream", END).sort(END).rows():
         earlier[device, stream].append(end)
@@ -101,7 +111,11 @@ def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> 
     named = Named(calls)
     kind = pl.coalesce(pl.when(named.mask(pattern)).then(pl.lit(name)) for name, pattern in _CALL_KINDS.items())
     launches = pl.when(pl.col("launch").is_in(gpu["launch"].implode())).then(pl.lit("launch"))
-    calls = calls.with_columns(kind=pl.coalesce(kind, launches)).drop_nulls("kind").sort(START, END, descending=[False, True])
+    calls = (
+        calls.with_columns(kind=pl.coalesce(kind, launches))
+        .drop_nulls("kind")
+        .sort(START, END, descending=[False, True])
+    )
     records: defaultdict[int | None, list[Record]] = defaultdict(list)
     on_path = pl.when(KIND == "collective").then(pl.lit("communication")).when(IS_COPY).then(pl.lit("copy"))
     columns = gpu.select(
@@ -127,9 +141,16 @@ def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> 
             open_on[call.tid] = call
         outer.records += records.get(launch, ())  # a driver call within a runtime call is part of it
     waits = intervals.outermost(on_threads(process.activity.annotations(host.WAITING_RANGE), process.threads))
-    waits = waits.filter(START >= first, END <= last, intervals.count_in(calls["start_ns"], waits) == 0)
-    outermost += [Call(*row, "device_sync") for row in waits.select(START, END, "tid", "name").rows()]
-    return [Call(first - 1, first - 1, None, "", "backlog", None, records[None]), *outermost] if None in records else outermost
+    within = intervals.count_in(
+        calls.filter(pl.col("tid").is_in(waits["tid"].cast(calls["tid"].dtype).implode()))["start_ns"], waits
+    )
+    waits = waits.filter(START >= first, END <= last, within == 0)
+    outermost += [Call(*row) for row in waits.select(START, END, "tid", "name", kind=pl.lit("device_sync")).rows()]
+    return (
+        [Call(first - 1, first - 1, None, "", "backlog", None, records[None]), *outermost]
+        if None in records
+        else outermost
+    )
 
 
 def _usual(process: TracedProcess, gpu: pl.DataFrame) -> Usual:
@@ -145,8 +166,12 @@ def _usual(process: TracedProcess, gpu: pl.DataFrame) -> Usual:
         gpu.with_columns(returned=activity.of_launch("end_ns", gpu), before=before)
         .filter(IS_LAUNCHED_WORK, LENGTH >= 0)
         .select(
-            latency=(START - returned).filter((pl.col("before") < returned).fill_null(True) & (START - returned <= most)).median(),
-            between=(START - pl.col("before")).filter((pl.col("before") > returned + most / 2) & (START - pl.col("before") <= most)).median(),
+            latency=(START - returned)
+            .filter((pl.col("before") < returned).fill_null(True) & (START - returned <= most))
+            .median(),
+            between=(START - pl.col("before"))
+            .filter((pl.col("before") > returned + most / 2) & (START - pl.col("before") <= most))
+            .median(),
         )
         .row(0)
     )

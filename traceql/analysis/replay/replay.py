@@ -47,7 +47,10 @@ class Replay:
         process = self.process
         if not process.has_steps:
             first, last = process.activity.gpu.select(pl.min("launch_ns"), last=pl.max("launch_ns")).row(0)
-            host = {"host_start_ns": pl.lit(first, pl.Int64), "host_ns": pl.lit((last or 0) - (first or 0) + 1, pl.Int64)}
+            host = {
+                "host_start_ns": pl.lit(first, pl.Int64),
+                "host_ns": pl.lit((last or 0) - (first or 0) + 1, pl.Int64),
+            }
             return steps.with_columns(**host, kernels=process.activity.gpu.height)
         if steps.is_empty():
             return steps
@@ -58,7 +61,11 @@ class Replay:
         numbers, times = steps["step"].to_list(), steps["duration_ns"].to_list()
         stretches = []
         for first in range(0, steps.height, steps.height // _MOST_CANDIDATES + 1):
-            reach = (n for n in numbers[first : first + count] if n < numbers[first] + 2 * count and unbroken[n] == unbroken[numbers[first]])
+            reach = (
+                n
+                for n in numbers[first : first + count]
+                if n < numbers[first] + 2 * count and unbroken[n] == unbroken[numbers[first]]
+            )
             size = sum(1 for _ in reach)
             miss = abs(usual_ns(times[first : first + size], self._cycle) - self.before_ns)
             stretches.append((-size, miss, numbers[first], numbers[first + size - 1]))
@@ -76,7 +83,10 @@ class Replay:
         if not self.process.activity.has_launched_work:
             return "It has no kernels to replay; `traceql inspect` says why."
         if not gpu["launch"].count():
-            return "Its kernels have no launch calls, so nothing says what waits for what; record the host's API calls too."
+            return (
+                "Its kernels have no launch calls, so nothing says what waits for what; "
+                "record the host's API calls too."
+            )
         if self.window.is_empty() or not self.records:
             return "It has no steady step that launched kernels; record more steps, or name their range with --step."
         return None
@@ -110,13 +120,19 @@ class Replay:
             alone = self._host_alone(run.plan)
             if (pace := self.period(alone.between(graph.markers)) * self._host_scale) > after * 1.001:
                 start = graph.nodes[graph.markers[0]].end
-                costs = [min(cost, start) if node.role == Role.EARLIER else cost for node, cost in zip(graph.nodes, run.plan.costs, strict=True)]
+                costs = [
+                    min(cost, start) if node.role == Role.EARLIER else cost
+                    for node, cost in zip(graph.nodes, run.plan.costs, strict=True)
+                ]
                 after, run = pace, Run(graph, run.plan._replace(costs=costs)).advance()
         return Prediction(after * self.before_ns / self.replayed_ns, run)
 
     def _host_alone(self, plan: Plan) -> Run:
         nodes = self.graph.nodes
-        edges = [own[:1] if node.role in (Role.ISSUE, Role.RETURN, Role.RECORD) else own for node, own in zip(nodes, plan.edges, strict=True)]
+        edges = [
+            own[:1] if node.role in (Role.ISSUE, Role.RETURN, Role.RECORD) else own
+            for node, own in zip(nodes, plan.edges, strict=True)
+        ]
         return Run(self.graph, plan._replace(edges=edges)).advance()
 
     @cached_property
@@ -137,10 +153,22 @@ class Replay:
                 is_host, row = node.role == Role.HOST, node.row if is_own else None
                 name = node.name if is_own else "launch latency" if kind == "launch" else _DELAYS.get(node.role)
                 name = "unexplained wait" if not is_own and kind == "wait" and end - start >= node.hold > 0 else name
-                rows.append((numbers[position], kind, round(start), round(end), row, name, round((node.start + node.end) / 2) if is_host else None))
+                rows.append(
+                    (
+                        numbers[position],
+                        kind,
+                        round(start),
+                        round(end),
+                        row,
+                        name,
+                        round((node.start + node.end) / 2) if is_host else None,
+                    )
+                )
         path = pl.DataFrame(rows, _PATH | {"name": pl.String, "at": pl.Int64}, orient="row").filter(END > START)
         doing = doing_at(self.process, path["at"].drop_nulls())
-        work = doing.select(pl.coalesce("range", "api_call", "operator", "python", pl.lit("unmarked host code"))).to_series()
+        work = doing.select(
+            pl.coalesce("range", "api_call", "operator", "python", pl.lit("unmarked host code"))
+        ).to_series()
         on_host = work.clear(path.height).scatter(path["at"].is_not_null().arg_true(), work)
         on_gpu = renamed(self.process.activity.gpu["name"].gather(path["row"]), label).cast(pl.String)
         return path.with_columns(name=pl.coalesce(on_gpu, on_host, "name"), duration_ns=END - START).drop("at")
@@ -148,7 +176,9 @@ class Replay:
     def holders(self, run: Run) -> list[Holder]:
         """Each kind on the critical path, the largest first, with the names that hold most."""
         totals = self.critical_path(run).group_by("kind", "name").agg(total=pl.sum("duration_ns"))
-        totals = totals.sort("total", "name", descending=[True, False]).with_columns(share=pl.col("total") / pl.sum("total"))
+        totals = totals.sort("total", "name", descending=[True, False]).with_columns(
+            share=pl.col("total") / pl.sum("total")
+        )
         kinds = totals.group_by("kind").agg(pl.sum("share"), pl.col("name").drop_nulls().str.head(200).head(_NAMES))
         return [Holder(*row) for row in kinds.sort("share", "kind", descending=[True, False]).rows()]
 

@@ -61,7 +61,9 @@ class Run:
         now = self.ends[index]
         while now > floor:
             node, edge, ready = self.graph.nodes[index], self._binding[index], self._ready[index]
-            reaches = [(floor if edge is None else ready + self.plan.holds[index], node.kind, node.role != Role.EARLIER)]
+            reaches = [
+                (floor if edge is None else ready + self.plan.holds[index], node.kind, node.role != Role.EARLIER)
+            ]
             if edge is not None:
                 reaches += [(ready, "wait", False), (self.ends[edge.source], edge.kind, False)]
                 index = edge.source

@@ -20,7 +20,9 @@ def same_steps(lead: Replay, process: TracedProcess) -> Replay:
         return Replay(process, process.typical)
     is_numbered = steps["name"].is_unique().all() and names.is_in(steps["name"].implode()).all()
     column = "name" if is_numbered else "step"
-    return Replay(process, last_regime(process.typical), steps.filter(steps[column].is_in(lead.window[column].implode())))
+    return Replay(
+        process, last_regime(process.typical), steps.filter(steps[column].is_in(lead.window[column].implode()))
+    )
 
 
 class Together:
@@ -45,15 +47,24 @@ class Together:
         """Hosts' clocks differ, but a collective ends at the same moment everywhere."""
         ours, theirs = self.ranks[position].graph.nodes, self.ranks[0].graph.nodes
         shared = [ours[one[position]].end - theirs[one[0]].end for one in meetings if position in one and 0 in one]
-        return median(shared) if shared else ours[self.ranks[position].graph.ends[-1]].end - theirs[self.ranks[0].graph.ends[-1]].end
+        return (
+            median(shared)
+            if shared
+            else ours[self.ranks[position].graph.ends[-1]].end - theirs[self.ranks[0].graph.ends[-1]].end
+        )
 
     def _times(self, meeting: Meeting) -> list[tuple[float, float]]:
-        nodes = ((self.ranks[position].graph.nodes[index], self._offsets[position]) for position, index in meeting.items())
+        nodes = (
+            (self.ranks[position].graph.nodes[index], self._offsets[position]) for position, index in meeting.items()
+        )
         return [(node.start - offset, node.end - offset) for node, offset in nodes]
 
     def _agree(self, meeting: Meeting) -> bool:
         starts, ends = zip(*self._times(meeting), strict=True)
-        return bool(max(starts) <= min(ends) and max(ends) - min(ends) <= max(_AGREE_NS, _AGREE_SHARE * (max(ends) - min(starts))))
+        return bool(
+            max(starts) <= min(ends)
+            and max(ends) - min(ends) <= max(_AGREE_NS, _AGREE_SHARE * (max(ends) - min(starts)))
+        )
 
     def _plans(self, change: Change) -> list[Plan]:
         """A matched collective costs only what is left once its last rank has arrived."""
@@ -68,7 +79,9 @@ class Together:
     def predict(self, change: Change) -> Prediction:
         runs = [Run(rank.graph, plan) for rank, plan in zip(self.ranks, self._plans(change), strict=True)]
         meets = "communication" not in change.without
-        for meeting in sorted(self.meetings, key=lambda one: max(start for start, _ in self._times(one))) if meets else ():
+        for meeting in (
+            sorted(self.meetings, key=lambda one: max(start for start, _ in self._times(one))) if meets else ()
+        ):
             # One that a rank has already passed was launched in another order there, and keeps its own cost.
             present = {position: index for position, index in meeting.items() if len(runs[position].ends) <= index}
             arrivals = {}

@@ -27,7 +27,9 @@ class Waits:
         self._finished: list[Done] = []  # every record, by its end
         self._pending: defaultdict[int | None, list[Done]] = defaultdict(list)  # what a stream's next record awaits
         self._events: dict[int | None, list[Done]] = {}
-        self._recent: defaultdict[int | None, deque[dict[Stream, Done]]] = defaultdict(lambda: deque(maxlen=_RECENT_EVENTS))
+        self._recent: defaultdict[int | None, deque[dict[Stream, Done]]] = defaultdict(
+            lambda: deque(maxlen=_RECENT_EVENTS)
+        )
         self._unplaced: defaultdict[int | None, list[dict[Stream, Done]]] = defaultdict(list)
         self._current: dict[int | None, Stream] = {}  # where each thread launched last
 

@@ -41,7 +41,12 @@ def flags(change: Change) -> str:
 
 
 def _report(
-    path: str, method: str, before_ns: float, change: Change, predict: Callable[[Change], _Result], menu: Iterator[Change]
+    path: str,
+    method: str,
+    before_ns: float,
+    change: Change,
+    predict: Callable[[Change], _Result],
+    menu: Iterator[Change],
 ) -> WhatIfReport:
     def option(one: Change, result: _Result) -> Option:
         after_ns = round(result.after_ns)
@@ -71,7 +76,10 @@ def by_replay(path: str, processes: list[TracedProcess], change: Change) -> What
     """The first process is the one whose step is reported; the others are its peers."""
     lead = Replay(processes[0], processes[0].typical)
     if lead.obstacle or lead.records > _MOST_RECORDS:
-        raise TraceError(lead.obstacle or f"Its window of {lead.records:,} records is too large to replay; mark its steps, or slice it.")
+        raise TraceError(
+            lead.obstacle
+            or f"Its window of {lead.records:,} records is too large to replay; mark its steps, or slice it."
+        )
     peers = [peer for process in processes[1:] if not (peer := same_steps(lead, process)).obstacle]
     job = Together([lead, *peers]) if peers else None
     _require_matches(processes, change, has_peers=bool(job and job.meetings))
@@ -95,7 +103,11 @@ def _menu(lead: Replay, job: Together | None) -> Iterator[Change]:
     process, steps = lead.process, lead.process.typical
     records = process.tree.records.filter(process.belongs(process.activity.gpu, steps))
     classes = records.drop_nulls("kernel_class").group_by("kernel_class").agg(total=LENGTH.sum())
-    for name in classes.filter(pl.col("total") >= _LARGE * int(steps["duration_ns"].sum()))["kernel_class"].cast(pl.String).sort():
+    for name in (
+        classes.filter(pl.col("total") >= _LARGE * int(steps["duration_ns"].sum()))["kernel_class"]
+        .cast(pl.String)
+        .sort()
+    ):
         yield Change(faster=((f"^{name}$", 2),))
     for part in _large_parts(steps, "communication", "weight_sync", "offload", "data"):
         yield Change(without=(part,))
@@ -115,8 +127,12 @@ def _require_matches(processes: list[TracedProcess], change: Change, *, has_peer
             )
     for name in change.without:
         if name == STRAGGLER and not has_peers:
-            raise UsageError("--without straggler needs ranks whose collectives match; pass the directory of a whole job.")
-        if name not in (*PART_NAMES, STRAGGLER) and not any(matching_host(process, name).height for process in processes):
+            raise UsageError(
+                "--without straggler needs ranks whose collectives match; pass the directory of a whole job."
+            )
+        if name not in (*PART_NAMES, STRAGGLER) and not any(
+            matching_host(process, name).height for process in processes
+        ):
             raise UsageError(
                 f"{shorten(name)!r} is no part of the breakdown ({', '.join(PARTS)}), and no host range, operator or "
                 "call matches it; for kernels, use --faster."
@@ -129,18 +145,25 @@ def _warnings(lead: Replay, job: Together | None, change: Change, report: WhatIf
     if abs(miss) > _MISS:
         yield f"With no change the replay misses the recorded step by {percent(abs(miss))}, so trust this no further."
     if not process.has_steps:
-        yield "No steps are marked, so the whole window is replayed as one, start-up included; name a range with --step."
+        yield (
+            "No steps are marked, so the whole window is replayed as one, start-up included; name a range with --step."
+        )
     elif process.typical.height == 1:
         yield "There is one steady step, so the overlap between steps is not seen; record several."
     if process.loss:
         yield "The capture is incomplete: missing kernels are replayed as waits."
-    costly = [*["Python stacks"] * ("python" in activity.op_kinds), *["shapes"] * bool(activity.ops.frame["input_dims"].count())]
+    costly = [
+        *["Python stacks"] * ("python" in activity.op_kinds),
+        *["shapes"] * bool(activity.ops.frame["input_dims"].count()),
+    ]
     if costly:
         yield f"{' and '.join(costly).capitalize()} were recorded, and that profiler overhead inflates host time."
     if any(holder.kind == "wait" and holder.share > _UNEXPLAINED for holder in report.held_by):
         yield "Much of the step is waiting that the trace does not explain, and it stays as a fixed delay."
     if not job and any(holder.kind == "communication" and holder.share > _LARGE for holder in report.held_by):
-        yield "Collectives keep their recorded time, waiting for peers included; pass all ranks to replay them together."
+        yield (
+            "Collectives keep their recorded time, waiting for peers included; pass all ranks to replay them together."
+        )
     if change.faster and activity.frames["graphs"].height:
         yield "CUDA graphs were recorded whole, so --faster does not reach the kernels inside them."
     for name in (name for name in change.without if name not in (*PART_NAMES, STRAGGLER)):
@@ -151,7 +174,10 @@ def _warnings(lead: Replay, job: Together | None, change: Change, report: WhatIf
 
 def _other_steps(process: Process) -> Iterator[str]:
     if len(process.alike) > 1:
-        yield f"This is for {process.typical['phase'][0]} steps, the most frequent kind; slice the trace to ask about others."
+        yield (
+            f"This is for {process.typical['phase'][0]} steps, the most frequent kind; "
+            "slice the trace to ask about others."
+        )
     if process.typical["regime"][0]:
         yield f"The step time changed during the run; this is for the last {plural(process.typical.height, 'step')}."
 
@@ -187,5 +213,8 @@ def by_arithmetic(path: str, process: TimedProcess, change: Change) -> WhatIfRep
     menu += [Change(faster=((f"^{re.escape(name)}$", 2),)) for name in large]
     report = _report(path, "arithmetic", predict(Change()).after_ns, change, predict, iter(menu))
     report.steps = steps.height
-    report.warnings = ["This is arithmetic on a log's timers, not a replay: it takes each to hold up the step.", *_other_steps(process)]
+    report.warnings = [
+        "This is arithmetic on a log's timers, not a replay: it takes each to hold up the step.",
+        *_other_steps(process),
+    ]
     return report

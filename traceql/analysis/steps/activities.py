@@ -10,7 +10,11 @@ from traceql.vocabulary import host
 
 ROLE = pl.col("role")
 NAMED_ROLES = ("sleep", "wake", "offload", "weight_sync", "data")
-PART_ROLES = {"weight_sync": ["weight_sync"], "offload": ["sleep", "wake", "offload", "cpu_optimizer"], "data": ["data"]}
+PART_ROLES = {
+    "weight_sync": ["weight_sync"],
+    "offload": ["sleep", "wake", "offload", "cpu_optimizer"],
+    "data": ["data"],
+}
 
 
 def foreground_threads(activity: Activity, marker_tid: int | None) -> list[int] | None:

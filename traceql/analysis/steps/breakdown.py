@@ -27,7 +27,11 @@ def break_down(activity: Activity, windows: pl.DataFrame, on_host: Mapping[str, 
             records = activity.on_device(device, ON_GPU[part]) if part in ON_GPU else intervals.EMPTY
             if records.height or on_host.get(part, intervals.EMPTY).height:
                 is_all_there_is = index == 0 and records.height == activity.gpu.height
-                so_far = activity.busy if is_all_there_is else intervals.union(so_far, records, on_host.get(part, intervals.EMPTY))
+                so_far = (
+                    activity.busy
+                    if is_all_there_is
+                    else intervals.union(so_far, records, on_host.get(part, intervals.EMPTY))
+                )
                 covered = intervals.covered(so_far, windows)
             totals[index] = totals[index] + covered
         busy = busy + intervals.covered(activity.busy_by_device.get(device, intervals.EMPTY), windows)

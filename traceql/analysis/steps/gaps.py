@@ -12,7 +12,11 @@ HANDED = pl.col("handed_ns")
 
 def find_gaps(activity: Activity, busy: pl.DataFrame, records: pl.Expr | None = None) -> pl.DataFrame:
     """All time outside `busy`, the union of `records`. A gap is queued from `handed_ns`; null if that is unknown."""
-    gpu = activity.gpu.select(START, END, "kind", "launch", "launch_ns") if records is None else activity.gpu.filter(records)
+    gpu = (
+        activity.gpu.select(START, END, "kind", "launch", "launch_ns")
+        if records is None
+        else activity.gpu.filter(records)
+    )
     gpu = gpu.drop_nulls("end_ns") if gpu["end_ns"].has_nulls() else gpu
     returned = pl.lit(activity.of_launch("end_ns", gpu))
     handed = pl.when(IS_COPY & (returned >= END)).then("launch_ns").otherwise(returned)

@@ -17,8 +17,13 @@ _FIRST_USE_NS = 1_000_000  # a launch that takes this long with nothing queued i
 _MANY_FREES = 50
 
 
-def host_causes(process: TracedProcess, windows: pl.DataFrame, gaps: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame]]:
-    """For each of `CAUSES`, its rows that overlap the gaps. Compiling or allocating only once is part of a cold start."""
+def host_causes(
+    process: TracedProcess, windows: pl.DataFrame, gaps: pl.DataFrame
+) -> Iterator[tuple[str, pl.DataFrame]]:
+    """For each of `CAUSES`, its rows that overlap the gaps.
+
+    Compiling or allocating only once is part of a cold start.
+    """
     activity, system = process.activity, Named(os_calls(process))
 
     def during(*frames: pl.DataFrame) -> pl.DataFrame:

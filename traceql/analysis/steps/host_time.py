@@ -41,7 +41,9 @@ def doing_at(process: TracedProcess, times: pl.Series) -> pl.DataFrame:
         "api_call": around(process.frames["api_calls"]),
         "os_call": around(os_calls(process)),
     }
-    return pl.DataFrame({name: intervals.innermost(rows, times)["name"].cast(pl.String) for name, rows in sources.items()})
+    return pl.DataFrame(
+        {name: intervals.innermost(rows, times)["name"].cast(pl.String) for name, rows in sources.items()}
+    )
 
 
 def occupations(process: TracedProcess, gaps: pl.DataFrame) -> list[tuple[str, float]]:
@@ -69,6 +71,8 @@ def after_blocking(process: TracedProcess, gaps: pl.DataFrame) -> pl.DataFrame:
     blocked = intervals.innermost(calls, gaps["start_ns"])
     stalls = gaps.with_columns(call=blocked["name"], call_ns=blocked["start_ns"])
     stalls = stalls.filter(LENGTH <= _WON_BACK * (START - pl.col("call_ns")) + 4 * _RETURN_LAG_NS)
-    operators = on_threads(process.activity.ops.matching("^aten::", columns=["name", "start_ns", "end_ns", "tid"]), process.threads)
+    operators = on_threads(
+        process.activity.ops.matching("^aten::", columns=["name", "start_ns", "end_ns", "tid"]), process.threads
+    )
     operator = intervals.innermost(intervals.outermost(operators), stalls["call_ns"])["name"] if stalls.height else None
     return stalls.select(START, END, "call", operator=pl.coalesce(operator, "call").cast(pl.String))

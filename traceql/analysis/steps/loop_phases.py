@@ -11,8 +11,11 @@ from traceql.vocabulary import host
 NAME = pl.col("name")
 
 
-def loop_phases(activity: Activity, steps: pl.DataFrame, activities: pl.DataFrame, threads: list[int] | None) -> pl.DataFrame:
+def loop_phases(
+    activity: Activity, steps: pl.DataFrame, activities: pl.DataFrame, threads: list[int] | None
+) -> pl.DataFrame:
     """Rows of `step`, `name` and `duration_ns`. As a step does, a phase lasts until the work that it launched ends."""
+
     def named(name: str, rows: pl.DataFrame) -> pl.DataFrame:
         return rows.select(START, END, name=pl.lit(name)).drop_nulls()
 
@@ -33,25 +36,42 @@ def loop_phases(activity: Activity, steps: pl.DataFrame, activities: pl.DataFram
     index = intervals.containing(passes, pieces["start_ns"])
     pieces = pieces.with_columns(
         name=intervals.innermost(marked, pieces["start_ns"])["name"],
-        **{ours: steps[theirs].gather(index) for ours, theirs in (("step", "step"), ("first", "start_ns"), ("last", "end_ns"))},
+        **{
+            ours: steps[theirs].gather(index)
+            for ours, theirs in (("step", "step"), ("first", "start_ns"), ("last", "end_ns"))
+        },
         serves=steps["phase"].gather(index),
     ).drop_nulls("step")
     before, after = NAME.forward_fill().over("step"), NAME.backward_fill().over("step")
-    leads_to_backward = pl.when(NAME.is_in(["backward", "optimizer"])).then(NAME).backward_fill().over("step") == "backward"
+    leads_to_backward = (
+        pl.when(NAME.is_in(["backward", "optimizer"])).then(NAME).backward_fill().over("step") == "backward"
+    )
     # Between two backward operators the autograd engine is at work, unless the model has run again meanwhile.
     ran_model = intervals.count_in(activity.ops.matching(host.MATRIX_OP)["start_ns"], pieces) > 0
     unmarked = (
         pl.when((before == "backward") & (after == "backward") & ~pl.lit(ran_model))
         .then(pl.lit("backward"))
-        .when(leads_to_backward & forward.is_empty() & pl.lit(intervals.count_in(activity.model_ops["start_ns"], pieces) > 0))
+        .when(
+            leads_to_backward
+            & forward.is_empty()
+            & pl.lit(intervals.count_in(activity.model_ops["start_ns"], pieces) > 0)
+        )
         .then(pl.lit("forward"))
         .otherwise(pl.col("serves").fill_null("other"))
     )
     work = activity.gpu.filter(IS_LAUNCHED_WORK)
     ends = work.group_by(index=intervals.containing(pieces, work["launch_ns"])).agg(work_end=END.max())
-    pieces = pieces.with_columns(name=pl.coalesce(NAME, unmarked)).with_row_index().join(ends, on="index", how="left", maintain_order="left")
+    pieces = (
+        pieces.with_columns(name=pl.coalesce(NAME, unmarked))
+        .with_row_index()
+        .join(ends, on="index", how="left", maintain_order="left")
+    )
     reached = pl.max_horizontal(END, "work_end").cum_max().over("step").clip("first", "last")
     pieces = pieces.with_columns(reached=reached).with_columns(
         duration_ns=pl.col("reached") - pl.col("reached").shift(1).over("step").fill_null(pl.col("first"))
     )
-    return pieces.group_by("step", "name", maintain_order=True).agg(pl.sum("duration_ns")).filter(pl.col("duration_ns") > 0)
+    return (
+        pieces.group_by("step", "name", maintain_order=True)
+        .agg(pl.sum("duration_ns"))
+        .filter(pl.col("duration_ns") > 0)
+    )

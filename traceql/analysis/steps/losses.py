@@ -22,7 +22,10 @@ class Loss(NamedTuple):
 def find_loss(activity: Activity, steps: pl.DataFrame) -> Loss | None:
     if (lost := steps.filter("lost")).height:
         passes = lost.select(start_ns="host_start_ns", end_ns=pl.col("host_start_ns") + pl.col("host_ns"))
-        return Loss("steps-without-kernels", activity.launches.filter(intervals.containing(passes, activity.launches).is_not_null()))
+        return Loss(
+            "steps-without-kernels",
+            activity.launches.filter(intervals.containing(passes, activity.launches).is_not_null()),
+        )
     if activity.launches.is_empty():
         return None
     if len(tail := _tail(activity)):
@@ -59,11 +62,15 @@ def _skipped(activity: Activity) -> pl.Series:
     calls, gpu = activity.api_calls.frame, activity.gpu
     recorded = pl.repeat(False, calls.height, eager=True).scatter(gpu["launch"].drop_nulls(), True)
     is_launch = pl.lit(activity.api_calls.mask(host.LAUNCH)) & (pl.col("correlation") > 0)
-    missing = calls.lazy().filter(is_launch & ~pl.lit(recorded)).select("name", START, END, "tid").collect().drop_nulls()
+    missing = (
+        calls.lazy().filter(is_launch & ~pl.lit(recorded)).select("name", START, END, "tid").collect().drop_nulls()
+    )
     missing = missing.filter(intervals.containing(activity.graph_captures, missing["start_ns"]).is_null())
     if missing.is_empty():
         return missing["start_ns"]
-    linked = calls.lazy().filter(is_launch & pl.lit(recorded)).select("tid", linked_start=START, linked_end=END).collect()
+    linked = (
+        calls.lazy().filter(is_launch & pl.lit(recorded)).select("tid", linked_start=START, linked_end=END).collect()
+    )
     for strategy in ("backward", "forward"):
         missing = missing.sort(START).join_asof(
             linked.drop_nulls().sort("linked_start"),
@@ -80,10 +87,12 @@ def _skipped(activity: Activity) -> pl.Series:
     if missing.is_empty():
         return missing["start_ns"]
     # Some profilers link no record of a graph to its launch.
-    unlinked = gpu.filter(IS_LAUNCHED_WORK, pl.col("launch").is_null(), START.fill_null(2**62) > missing["start_ns"][0]).height
+    unlinked = gpu.filter(
+        IS_LAUNCHED_WORK, pl.col("launch").is_null(), START.fill_null(2**62) > missing["start_ns"][0]
+    ).height
     graphs = int(matches(missing["name"], host.GRAPH_LAUNCH).sum())
     # Sound captures drop one record in hundreds, so graph launches are held against their own number.
-    share, graph_launches = LOST_LAUNCH_SHARE(activity.limits), activity.api_calls.mask(host.GRAPH_LAUNCH).sum()
+    share, graph_launches = LOST_LAUNCH_SHARE(activity.limits), activity.api_calls.matching(host.GRAPH_LAUNCH).height
     too_many = graphs - unlinked > share * graph_launches or missing.height - unlinked > share * len(activity.launches)
     return missing["start_ns"] if too_many else missing["start_ns"].clear()
 

@@ -37,7 +37,7 @@ def _idle(activity: Activity, markers: Markers, passes: pl.DataFrame, activities
             return idle
         return idle & (no_launches | (intervals.covered(activity.busy, passes) < least_busy))
     has_ground = activity.api_calls.frame.height > 0 or "operator" in activity.op_kinds or markers.gpu_was_watched
-    idle = no_launches & has_ground
+    idle = no_launches & (has_ground or _repeated(passes))
     if idle.any():
         idle &= intervals.covered(activity.busy, passes) < least_busy
     if idle.any():
@@ -47,6 +47,14 @@ def _idle(activity: Activity, markers: Markers, passes: pl.DataFrame, activities
             & (intervals.covered(intervals.union(activities, activity.model_ops), passes) == 0)
         )
     return idle | passes["pause"]
+
+
+def _repeated(passes: pl.DataFrame) -> pl.Series:
+    """Passes after which `Capture`'s number stayed the same, and a last one that is just like them."""
+    name = pl.col("name")
+    stayed = (name == name.shift(-1)).fill_null(False) & name.str.contains(host.PROFILER_STEP)
+    is_alike = name.shift(-1).is_null() & (name == name.shift(1)) & (LENGTH <= 2 * LENGTH.filter(stayed).median())
+    return passes.select(stayed | is_alike.fill_null(False)).to_series()
 
 
 def _fillers(activity: Activity, passes: pl.DataFrame) -> pl.Series | bool:
@@ -74,7 +82,11 @@ def _partial(activity: Activity, markers: Markers, passes: pl.DataFrame) -> pl.E
     working = passes.filter(~IDLE)
     is_cut = False
     if working.height > 2 and not passes["idle"][-1] and not markers.work_only and markers.work is None:
-        work = working["launches"] if working["launches"].sum() else intervals.count_in(activity.model_ops["start_ns"], working)
+        work = (
+            working["launches"]
+            if working["launches"].sum()
+            else intervals.count_in(activity.model_ops["start_ns"], working)
+        )
         optimizers = intervals.count_in(activity.annotations(host.OPTIMIZER_STEP)["start_ns"], working)
         is_cut = bool((work[:-1] > 2 * work[-1]).all() or ((optimizers[:-1] > 0).all() and not optimizers[-1]))
     return (pl.int_range(pl.len()) == pl.len() - 1) & is_cut

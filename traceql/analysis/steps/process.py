@@ -25,7 +25,12 @@ class Process(ABC):
     unknown: Sequence[str] = ()  # the parts of a step that it cannot tell
 
     def __init__(
-        self, pid: int | None, rank: int | None, frames: Mapping[str, pl.DataFrame], lexicon: Lexicon, settings: Settings
+        self,
+        pid: int | None,
+        rank: int | None,
+        frames: Mapping[str, pl.DataFrame],
+        lexicon: Lexicon,
+        settings: Settings,
     ) -> None:
         self.pid = pid
         self.rank = rank
@@ -99,7 +104,9 @@ class Process(ABC):
         if self.judged["phase"].n_unique() < 2:
             return {self.judged["phase"][0]: self.judged} if self.judged.height else {}
         groups = self.judged.partition_by("phase")
-        return {rows["phase"][0]: rows for rows in sorted(groups, key=lambda rows: (-rows.height, rows["phase"][0] or ""))}
+        return {
+            rows["phase"][0]: rows for rows in sorted(groups, key=lambda rows: (-rows.height, rows["phase"][0] or ""))
+        }
 
     @cached_property
     def typical(self) -> pl.DataFrame:
@@ -135,13 +142,18 @@ def _with_rhythm(windows: pl.DataFrame, ratio: float) -> pl.DataFrame:
     warmup, outlier = ([False] * windows.height for _ in range(2))
     regime: list[int] = [0] * windows.height
     cycle: list[int | None] = [None] * windows.height
-    eligible = windows.with_row_index().filter(STEADY).select("index", DURATION, PHASE, size=pl.col("tokens").log(2).floor())
+    eligible = (
+        windows.with_row_index().filter(STEADY).select("index", DURATION, PHASE, size=pl.col("tokens").log(2).floor())
+    )
     for group in eligible.partition_by("phase") if eligible.height > 2 else ():
         rows, rhythm = group["index"].to_list(), read_rhythm(group["duration_ns"].to_list(), ratio)
         for position, row in enumerate(rows):
             regime[row], cycle[row] = bisect_right(rhythm.changes, position), rhythm.cycle
         if group["size"].n_unique() > 1:
-            sized = [(same["index"].to_list(), read_rhythm(same["duration_ns"].to_list(), ratio)) for same in group.partition_by("size")]
+            sized = [
+                (same["index"].to_list(), read_rhythm(same["duration_ns"].to_list(), ratio))
+                for same in group.partition_by("size")
+            ]
         else:
             sized = [(rows, rhythm)]
         for own, found in sized:

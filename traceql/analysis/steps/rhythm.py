@@ -63,7 +63,11 @@ def _cycle(times: Sequence[float], ratio: float) -> int | None:
         opening = is_slow.index(False)  # slow because of warm-up, the cycle or both
         spacings = (Counter(b - a for a, b in zip(slow, slow[n:], strict=False)) for n in range(1, _MOST_COSTS + 1))
         for period in sorted({max(counts, key=lambda gap: (counts[gap], gap)) for counts in spacings if counts}):
-            pairs = [(is_slow[i], is_slow[i + period]) for i in range(len(times) - period) if i >= opening or is_slow[i + period]]
+            pairs = [
+                (is_slow[i], is_slow[i + period])
+                for i in range(len(times) - period)
+                if i >= opening or is_slow[i + period]
+            ]
             returned, either = sum(a and b for a, b in pairs), sum(a or b for a, b in pairs)
             # One return alone could be chance, unless the cost is large and the same both times.
             last, before = times[slow[-1]], times[max(slow[-1] - period, 0)]

@@ -39,7 +39,11 @@ def _work(gpu: pl.DataFrame, step: pl.Series) -> pl.DataFrame:
     work = gpu.lazy().select(END, "kind", step=step).filter(IS_LAUNCHED_WORK).drop_nulls("step")
     launched = work.group_by("step").agg(work_end=END.max(), kernels=pl.len()).sort("step").collect()
     limit = pl.col("work_end").shift(-1)
-    while (outlasting := launched.select("step", limit=limit).filter(launched.select(pl.col("work_end") > limit).to_series())).height:
+    while (
+        outlasting := launched.select("step", limit=limit).filter(
+            launched.select(pl.col("work_end") > limit).to_series()
+        )
+    ).height:
         within = work.join(outlasting.lazy(), on="step").group_by("step")
         ends = within.agg(work_end=END.filter(END <= pl.col("limit")).max()).collect()
         launched = launched.update(ends, on="step", include_nulls=True, maintain_order="left")

@@ -180,13 +180,17 @@ class TracedProcess(Process):
         launched = intervals.containing(windows.select(ON_HOST), records["launch_ns"]).is_not_null()
         if not records["launch_ns"].has_nulls():
             return launched
-        return launched | (records["launch_ns"].is_null() & intervals.containing(windows, records["start_ns"]).is_not_null())
+        return launched | (
+            records["launch_ns"].is_null() & intervals.containing(windows, records["start_ns"]).is_not_null()
+        )
 
     def kernels_of(self, windows: pl.DataFrame) -> pl.DataFrame:
         """Their kernels, as rows of `Tree.records` in the order of each stream."""
         key = (windows["step"][0], windows.height)
         if key not in self._kernels:
-            rows = self.tree.records.filter(IS_KERNEL & END.is_not_null() & pl.lit(self.belongs(self.activity.gpu, windows)))
+            rows = self.tree.records.filter(
+                IS_KERNEL & END.is_not_null() & pl.lit(self.belongs(self.activity.gpu, windows))
+            )
             self._kernels[key] = rows.sort("device", "stream", START)
         return self._kernels[key]
 

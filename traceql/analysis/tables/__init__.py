@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from traceql.analysis.tables import code, events, gpu, memory, time  # noqa: F401, I001  (in the order of the docs)
+from traceql.analysis.tables import code, events, gpu, memory, time  # noqa: F401  (in the order of the docs)
 from traceql.analysis.tables.table import TABLES
 from traceql.analysis.trace import Analysis
 from traceql.model.columns import Columns, integer, text
@@ -37,7 +37,10 @@ def together(name: str, parts: Iterable[tuple[pl.DataFrame, int | None, str]], *
     """From each trace's rows, rank and path. With several traces, the rows say their `rank` and `path`."""
     pieces = list(parts)
     origins = ({"rank": pl.lit(rank, pl.Int64), "path": pl.lit(valid_unicode(path))} for _, rank, path in pieces)
-    rows = pl.concat(piece.with_columns(**origin) if pieces[1:] else piece for (piece, *_), origin in zip(pieces, origins, strict=True))
+    rows = pl.concat(
+        piece.with_columns(**origin) if pieces[1:] else piece
+        for (piece, *_), origin in zip(pieces, origins, strict=True)
+    )
     finish = TABLES[name].across_traces
     return conformed(finish(rows), columns_of(name, plain=plain) | (_ORIGIN if pieces[1:] else {})) if finish else rows
 

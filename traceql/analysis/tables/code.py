@@ -33,7 +33,9 @@ def _in_ranges(process: TracedProcess) -> pl.DataFrame:
     gpu, ranges = process.activity.gpu, process.tree.ranges
     # Backward runs on a thread of its own, inside the main thread's range.
     main = pl.repeat(process.markers.tid if process.markers else process.pid, gpu.height, dtype=pl.Int64, eager=True)
-    own, around = (ranges.value_at("name", tids, gpu["launch_ns"]) for tids in (process.activity.of_launch("tid"), main))
+    own, around = (
+        ranges.value_at("name", tids, gpu["launch_ns"]) for tids in (process.activity.of_launch("tid"), main)
+    )
     return gpu.select(START, END, name=own.fill_null(around))
 
 

@@ -28,7 +28,9 @@ def totals(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
 
 def _classified(analysis: Analysis) -> Iterator[pl.DataFrame]:
     parts = [
-        process.activity.records("kernels").with_columns(process.activity.part_of("kernels", process.tree.classes.to_frame()))
+        process.activity.records("kernels").with_columns(
+            process.activity.part_of("kernels", process.tree.classes.to_frame())
+        )
         for process in analysis.traced
     ]
     if parts:

@@ -45,7 +45,9 @@ def steps(analysis: Analysis) -> Iterator[pl.DataFrame]:
 
 
 def phase_totals(process: Process) -> pl.DataFrame:
-    phases = process.loop_phases.group_by("name").agg(count=pl.len(), total_ns=DURATION.sum(), median_ns=DURATION.median().round())
+    phases = process.loop_phases.group_by("name").agg(
+        count=pl.len(), total_ns=DURATION.sum(), median_ns=DURATION.median().round()
+    )
     share = pl.col("total_ns") / max(int(process.working["duration_ns"].sum()), 1)
     return phases.with_columns(share=share, pid=pl.lit(process.pid, pl.Int64)).sort(-pl.col("total_ns"), "name")
 

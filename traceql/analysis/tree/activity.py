@@ -50,7 +50,9 @@ class Activity:
     def annotations(self, pattern: str, *, unless: str | None = None, calls: bool = False) -> pl.DataFrame:
         """Ranges, operators and Python calls by name; with `calls`, API calls too."""
         sources = (self.ranges, self.ops, *([self.api_calls] if calls else []))
-        found = [named.matching(pattern, unless=unless, columns=["name", "start_ns", "end_ns", "tid"]) for named in sources]
+        found = [
+            named.matching(pattern, unless=unless, columns=["name", "start_ns", "end_ns", "tid"]) for named in sources
+        ]
         return pl.concat([rows for rows in found if rows.height] or found[:1], how="vertical_relaxed")
 
     @cached_property
@@ -70,7 +72,9 @@ class Activity:
         parts = [self.frames[name].select(*columns, kind=kinds[name]) for name in present]
         gpu = pl.concat(parts, how="vertical_relaxed", rechunk=True)
         launch = launch_rows(self.api_calls, gpu)
-        gpu = gpu.drop("correlation").with_columns(launch=launch, launch_ns=self.api_calls.frame["start_ns"].gather(launch))
+        gpu = gpu.drop("correlation").with_columns(
+            launch=launch, launch_ns=self.api_calls.frame["start_ns"].gather(launch)
+        )
         if offsets := clock_offsets(gpu, CLOCK_OFFSET_US(self.limits) * 1000):
             shift = pl.sum_horizontal(pl.col("device").eq_missing(device) * ns for device, ns in offsets.items())
             gpu = gpu.with_columns(START + shift, END + shift)

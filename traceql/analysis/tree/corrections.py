@@ -45,4 +45,6 @@ def clock_offsets(gpu: pl.DataFrame, least_ns: float) -> dict[int | None, int]:
     # One record alone may be linked to the wrong call.
     needed = pl.min_horizontal(3, (early.count() + 1) // 2)
     devices = gpu.group_by("device").agg(offset=early.max(), is_clear=(early >= least_ns / 2).sum() >= needed)
-    return dict(devices.filter("is_clear", pl.col("offset") >= least_ns).sort("device").select("device", "offset").rows())
+    return dict(
+        devices.filter("is_clear", pl.col("offset") >= least_ns).sort("device").select("device", "offset").rows()
+    )

@@ -34,7 +34,9 @@ def match_graphs(activity: Activity, graphs: list[pl.DataFrame]) -> GraphMatch:
     matched = [pl.DataFrame(schema={"row": pl.UInt32, **NODE_COLUMNS})]
     if not activity.api_calls.has(host.GRAPH_LAUNCH):
         return GraphMatch(matched[0]["row"], matched[0])
-    kernels = activity.gpu.with_row_index("row").filter(IS_KERNEL, matches(activity.of_launch("name"), host.GRAPH_LAUNCH))
+    kernels = activity.gpu.with_row_index("row").filter(
+        IS_KERNEL, matches(activity.of_launch("name"), host.GRAPH_LAUNCH)
+    )
     if graphs:
         kernels = kernels.sort("launch", START).with_columns(node=pl.int_range(pl.len()).over("launch"))
         replays = kernels.group_by("launch").agg(graph=pl.col("name").to_physical().implode().hash().first())

@@ -17,7 +17,9 @@ class Nesting:
         self._first, self._last = intervals.hull(timed) or (0, 0)
         self._threads = timed["tid"].unique().sort()
         starts, ends = (self._placed(timed["tid"], timed[side]) for side in ("start_ns", "end_ns"))
-        self._sorted = intervals.outer_first(pl.DataFrame({"index": timed["index"], "start_ns": starts, "end_ns": ends}))
+        self._sorted = intervals.outer_first(
+            pl.DataFrame({"index": timed["index"], "start_ns": starts, "end_ns": ends})
+        )
 
     def _placed(self, tids: pl.Series, times: pl.Series) -> pl.Series:
         """On one axis on which the threads follow each other, so that one search serves them all."""
@@ -26,7 +28,9 @@ class Nesting:
         stride = self._last - self._first + 2
         wide = pl.Int64 if stride * (len(self._threads) + 1) < 2**62 else pl.Int128
         lane = self._threads.search_sorted(tids, "left").clip(upper_bound=max(len(self._threads) - 1, 0))
-        is_known = times.is_between(self._first, self._last) & (self._threads.gather(lane) == tids if len(self._threads) else False)
+        is_known = times.is_between(self._first, self._last) & (
+            self._threads.gather(lane) == tids if len(self._threads) else False
+        )
         placed = (times - self._first).cast(wide) + lane.cast(wide) * stride
         return placed.zip_with(is_known.fill_null(False), placed.clear(1))
 

@@ -82,7 +82,9 @@ class Tree:
         forward = forward.select("sequence", forward_tid="tid", forward_ns=START).sort("forward_ns")
         # Operators that need no gradient repeat the number; the last to carry it is the one that used it up.
         numbered = backward.rows.drop_nulls(["sequence", "start_ns"]).sort(START)
-        numbered = numbered.join_asof(forward, left_on="start_ns", right_on="forward_ns", by="sequence", check_sortedness=False)
+        numbered = numbered.join_asof(
+            forward, left_on="start_ns", right_on="forward_ns", by="sequence", check_sortedness=False
+        )
         columns = [pl.col("tid", "forward_tid").cast(pl.Int64), START, END, "forward_ns"]
         links = [numbered.select(columns)]
         for nesting in (self.operators, backward) if flows.height else ():
@@ -111,7 +113,12 @@ class Tree:
         function = self._functions.rows["name"].gather(self._through_backward(self._functions, tids, times))
         operator = self.operators.rows.select(pl.col("name").alias("operator"), *_SHAPES).select(pl.all().gather(call))
         named = self._module_names.select(pl.all().gather(module))
-        return operator.hstack(named).with_columns(call, module, function=function).cast(NODE_COLUMNS).select(list(NODE_COLUMNS))
+        return (
+            operator.hstack(named)
+            .with_columns(call, module, function=function)
+            .cast(NODE_COLUMNS)
+            .select(list(NODE_COLUMNS))
+        )
 
     @cached_property
     def graph_match(self) -> GraphMatch:
@@ -153,7 +160,9 @@ class Tree:
         """
         gpu, by_name, by_operator = self.activity.gpu, pl.col("by_name"), pl.col("by_operator")
         both = gpu.select(
-            KIND, by_name=renamed(gpu["name"], class_by_name), by_operator=renamed(self.code["operator"], class_by_operator)
+            KIND,
+            by_name=renamed(gpu["name"], class_by_name),
+            by_operator=renamed(self.code["operator"], class_by_operator),
         )
         is_helper = by_operator.is_in(MATRIX_CLASSES) & by_name.is_in(["memory", "elementwise", "softmax"])
         own = pl.when(by_operator.is_null() | is_helper).then(by_name).otherwise(by_operator)

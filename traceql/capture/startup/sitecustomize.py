@@ -21,16 +21,21 @@ def _load(name: str, search_path: "list[str]") -> None:
 
 class _AfterOptimizerImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch.optim.optimizer":
+        if name not in ("torch.optim.optimizer", "deepspeed.runtime.engine"):
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_and_hook(module: Any) -> None:
             execute(module)
-            if "traceql" not in sys.modules:
-                _load("traceql", [str(_HERE.parents[2])])
-            importlib.import_module("traceql.capture.optimizer_hook").install(module.Optimizer)
+            try:
+                if "traceql" not in sys.modules:
+                    _load("traceql", [str(_HERE.parents[2])])
+                importlib.import_module("traceql.capture.optimizer_hook").install(module)
+            except Exception as error:  # the job matters more than its trace
+                print(f"traceql: This Python cannot record, so the job runs on without: {error!r}", file=sys.stderr)
 
         spec.loader.exec_module = execute_and_hook
         return spec

@@ -25,9 +25,13 @@ def build_recording(source: Source) -> Recording:
     trace = FlatTrace(source, "ascend", _FIELDS)
     spans, task = trace.spans, pl.col("task").cast(pl.String)
     is_hardware = PROCESS.str.starts_with("Ascend Hardware") | ((PROCESS == "") & task.is_not_null())
-    tasks = spans.filter(is_hardware).with_columns(device=pl.col("pid").rank("dense") - 1, stream=pl.coalesce("stream", "tid"))
+    tasks = spans.filter(is_hardware).with_columns(
+        device=pl.col("pid").rank("dense") - 1, stream=pl.coalesce("stream", "tid")
+    )
     calls, tasks = trace.linked("HostToDevice", spans.filter(PROCESS.str.starts_with("CANN")), tasks)
-    work = tasks.filter(~task.str.contains(_NO_WORK).fill_null(False), ~NAME.str.contains(r"^[A-Z_ ]*(WAIT|RECORD|PROFILING)[A-Z_ ]*$"))
+    work = tasks.filter(
+        ~task.str.contains(_NO_WORK).fill_null(False), ~NAME.str.contains(r"^[A-Z_ ]*(WAIT|RECORD|PROFILING)[A-Z_ ]*$")
+    )
     is_copy = pl.concat_str(task, NAME, separator=" ", ignore_nulls=True).str.contains(r"MEMCPY|[SP]\w*DMA")
     host = spans.filter(CATEGORY.is_in(["cpu_op", "python_function", "user_annotation"]))
     is_range = (CATEGORY == "user_annotation") | NAME.str.contains(ANNOTATION)

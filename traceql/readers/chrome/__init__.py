@@ -49,7 +49,12 @@ def _is_trace(source: Source) -> bool:
 
 FORMAT = Format(
     "chrome",
-    Traits("Chrome trace", options=("record_shapes=True for FLOPs", "with_stack=True for modules and lines"), turn_on="add ProfilerActivity.CUDA to activities", begin="Call prof.step() every iteration, and run for more than skip_first + wait + warmup steps."),
+    Traits(
+        "Chrome trace",
+        options=("record_shapes=True for FLOPs", "with_stack=True for modules and lines"),
+        turn_on="add ProfilerActivity.CUDA to activities",
+        begin="Call prof.step() every iteration, and run for more than skip_first + wait + warmup steps.",
+    ),
     recognises=lambda source: source.opens_as_json,
     read=_read,
     is_last_resort=True,

@@ -27,16 +27,28 @@ class FlatTrace:
         document = Document(source, Decoding((("events", fields),)))
         with decoder_for(document) as decode:
             parts = [rows for _, rows in batches(document.decoding, document.lines(decode))]
-        events = pl.concat(parts or [parse("events", fields, b"")]).with_columns(pl.col("phase", "kind").cast(pl.String))
+        events = pl.concat(parts or [parse("events", fields, b"")]).with_columns(
+            pl.col("phase", "kind").cast(pl.String)
+        )
         spans, halves = events.filter(PHASE == "X"), events.filter(PHASE.is_in(["B", "E"]))
         spans = pl.concat([spans, close_pairs(halves)]) if halves.height else spans
         for name, keys in (("process", ["pid"]), ("thread", ["pid", "tid"])):
             names = events.filter(PHASE == "M", pl.col("name") == f"{name}_name").unique(keys, keep="last")
-            spans = spans.join(names.select(*keys, pl.col("label").cast(pl.String).alias(name)), on=keys, how="left", maintain_order="left")
+            spans = spans.join(
+                names.select(*keys, pl.col("label").cast(pl.String).alias(name)),
+                on=keys,
+                how="left",
+                maintain_order="left",
+            )
         self.spans = spans.with_columns(pl.col("process", "thread").fill_null("")).with_row_index("row")
         self.flows = events.filter(PHASE.is_in(["s", "t", "f"])).drop_nulls(["id", "start_ns"])
         self._path = source.path
-        self.meta = Metadata(format=format_name, damage=document.damage(), lost_events=document.lost_events, lost_bytes=document.lost_bytes)
+        self.meta = Metadata(
+            format=format_name,
+            damage=document.damage(),
+            lost_events=document.lost_events,
+            lost_bytes=document.lost_bytes,
+        )
 
     def linked(self, category: str, calls: pl.DataFrame, work: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Both with a `correlation`, from the flows that start in a call and end at a piece of work."""
@@ -46,11 +58,19 @@ class FlatTrace:
             rows = rows.select("row", "pid", "tid", START).drop_nulls().sort(START)
             on_track = ends.join_asof(rows, on="start_ns", by=["pid", "tid"], strategy=strategy, check_sortedness=False)
             # rocprof's flows name the process only.
-            in_process = ends.join_asof(rows.drop("tid"), on="start_ns", by="pid", strategy=strategy, check_sortedness=False)
+            in_process = ends.join_asof(
+                rows.drop("tid"), on="start_ns", by="pid", strategy=strategy, check_sortedness=False
+            )
             return ends.select("id", row=on_track["row"].fill_null(in_process["row"]))
 
-        sources = rows_at(flows.filter(PHASE == "s"), calls, "backward").select("id", correlation=pl.col("row").cast(pl.Int64) + 1)
-        links = rows_at(flows.filter(PHASE != "s"), work, "nearest").join(sources.unique("id"), on="id").unique("row", keep="first")
+        sources = rows_at(flows.filter(PHASE == "s"), calls, "backward").select(
+            "id", correlation=pl.col("row").cast(pl.Int64) + 1
+        )
+        links = (
+            rows_at(flows.filter(PHASE != "s"), work, "nearest")
+            .join(sources.unique("id"), on="id")
+            .unique("row", keep="first")
+        )
         calls = calls.with_columns(correlation=pl.col("row").cast(pl.Int64) + 1)
         return calls, work.join(links.select("row", "correlation"), on="row", how="left", maintain_order="left")
 

@@ -69,7 +69,9 @@ class Document:
             if lines is not None and not unfinished:
                 yield lines
                 continue
-            saved = salvage(unfinished + content(chunk or b"").decode(errors="replace"), self._events, final=chunk is None)
+            saved = salvage(
+                unfinished + content(chunk or b"").decode(errors="replace"), self._events, final=chunk is None
+            )
             self.lost_events += saved.lost_events
             self.lost_bytes += saved.lost_bytes
             yield self._events.to_lines(saved.events)

@@ -15,7 +15,9 @@ _LOGS = ("ERROR", "WARNING", "INFO")
 
 def read_metadata(document: Document) -> tuple[Metadata, int | None]:
     """The metadata, and the Unix time that `ts` counts from if the file says."""
-    keys = document.top_level("distributedInfo", "deviceProperties", "baseTimeNanoseconds", "schemaVersion", "traceql", *_LOGS)
+    keys = document.top_level(
+        "distributedInfo", "deviceProperties", "baseTimeNanoseconds", "schemaVersion", "traceql", *_LOGS
+    )
     distributed = keys["distributedInfo"] if isinstance(keys.get("distributedInfo"), dict) else {}
     devices = [device for device in _as_list(keys.get("deviceProperties")) if isinstance(device, dict)]
     rank = as_integer(distributed.get("rank"))

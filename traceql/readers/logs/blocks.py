@@ -104,7 +104,20 @@ def _timers(lines: list[Line]) -> Iterator[Found]:
         seconds, step = _number(record["seconds"], _LONGEST_SECONDS), _number(record.get("step"), 2**53)
         if seconds is None or seconds < 0:
             said = shorten(json.dumps(record["seconds"]), 30)
-            raise TraceError(f"Its timer {shorten(str(record['name']), 40)} took {said} seconds, which is no duration; correct or remove that line.")
-        start, first_item = _number(record.get("start"), _LATEST_START), _number(record.get("first_item_seconds"), _LONGEST_SECONDS)
-        timer = Timer(_text(record["name"]) or "", seconds, _text(record.get("within")), start, _text(record.get("request")), first_item)
+            raise TraceError(
+                f"Its timer {shorten(str(record['name']), 40)} took {said} seconds, which is no duration; "
+                "correct or remove that line."
+            )
+        start, first_item = (
+            _number(record.get("start"), _LATEST_START),
+            _number(record.get("first_item_seconds"), _LONGEST_SECONDS),
+        )
+        timer = Timer(
+            _text(record["name"]) or "",
+            seconds,
+            _text(record.get("within")),
+            start,
+            _text(record.get("request")),
+            first_item,
+        )
         yield index, None if step is None else int(step), timer

@@ -34,7 +34,8 @@ def build_recording(source: Source) -> Recording:
     if log is None:
         raise TraceError(
             "It is text, but neither a trace nor a log with timing lines that traceql knows (slime, vime, verl, TRL, "
-            "the Trainer's step_time, Megatron, DeepSpeed, TensorRT-LLM, vLLM, ProfilingContext); pass one of those, or a trace."
+            "the Trainer's step_time, Megatron, DeepSpeed, TensorRT-LLM, vLLM, ProfilingContext); "
+            "pass one of those, or a trace."
         )
     serving.add_engine_sleep(log, lines)
     origin = min((timer.start for one in log.passes for timer in one.timers if timer.start is not None), default=None)

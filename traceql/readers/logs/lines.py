@@ -57,7 +57,12 @@ def relevant_lines(source: Source) -> list[Line]:
         if not _KEYWORD.search(raw) and not (is_json_lines and re.search(rb'[{}]|":', raw)):
             continue
         line = _cleaned(raw)
-        if is_json_lines and (line.text.startswith("{") or line.text.endswith("}")) and "{'" not in line.text and not _parses(line.text):
+        if (
+            is_json_lines
+            and (line.text.startswith("{") or line.text.endswith("}"))
+            and "{'" not in line.text
+            and not _parses(line.text)
+        ):
             broken.append(number)
         elif pieces:
             lines.insert(-1, line)
@@ -69,14 +74,18 @@ def relevant_lines(source: Source) -> list[Line]:
         lines.pop()
         broken.append(opened_at)
     if broken:
-        source.damage.append(f"{plural(len(broken), 'broken or cut line')} (at {number_runs(broken)}) had to be dropped")
+        source.damage.append(
+            f"{plural(len(broken), 'broken or cut line')} (at {number_runs(broken)}) had to be dropped"
+        )
     return lines
 
 
 def _raw_lines(source: Source) -> Iterator[bytes]:
     unfinished = b""
     for block in chain(source.blocks, [b"\n"]):
-        *whole, unfinished = re.split(rb"\r*\n|\r", unfinished + block) if re.search(rb"[\r\n]", block) else [unfinished + block]
+        *whole, unfinished = (
+            re.split(rb"\r*\n|\r", unfinished + block) if re.search(rb"[\r\n]", block) else [unfinished + block]
+        )
         if len(unfinished) > MAX_EVENT_BYTES:
             raise TraceError(f"It has a line of over {MAX_EVENT_BYTES >> 20} MiB, so it is no log; pass a trace.")
         yield from whole

@@ -23,7 +23,9 @@ def megatron(lines: list[Line]) -> Log:
             continue
         if found := _ITERATION.search(line.text):
             if not passes or passes[-1].number != int(found[1]):
-                passes.append(Pass(int(found[1]), [Timer("step", float(found[3]) / (1000 if found[2] == "ms" else 1))], index))
+                passes.append(
+                    Pass(int(found[1]), [Timer("step", float(found[3]) / (1000 if found[2] == "ms" else 1))], index)
+                )
         elif passes and not _OF_DEEPSPEED.search(line.text):
             values = _IN_LINE.findall(line.text) if "time (ms)" in line.text else _OWN_LINE.findall(line.text[:400])
             passes[-1].add(Timer(name, float(ms) / 1000) for name, ms in values if not _BETWEEN_ITERATIONS.search(name))
@@ -33,12 +35,17 @@ def megatron(lines: list[Line]) -> Log:
 
 
 def deepspeed(lines: list[Line]) -> Log:
-    """The optimizer's own timers come before the line that ends the step. They are offload if the log says it is on the CPU."""
+    """The optimizer's own timers come before the line that ends the step.
+
+    They are offload if the log says it is on the CPU.
+    """
     prefix = "cpu_" * any(_ON_CPU.search(line.text[:4000]) for line in lines)
     passes = [Pass(0)]
     for index, line in enumerate(lines):
         if "time (ms)" in line.text and not line.folded and not re.search(r"(?i)rank[ =][1-9]", line.text[:400]):
-            values = {name: float(ms) / 1000 for name, ms in _IN_LINE.findall(line.text) if not name.endswith("_microstep")}
+            values = {
+                name: float(ms) / 1000 for name, ms in _IN_LINE.findall(line.text) if not name.endswith("_microstep")
+            }
             names = {name: prefix * name.startswith("optimizer_") + _RENAMED.get(name, name) for name in values}
             passes[-1].add(Timer(names[name], seconds) for name, seconds in values.items())
             if {"fwd", "bwd"} <= set(names.values()):

@@ -47,7 +47,11 @@ def slime_perf(lines: list[Line]) -> Log:
 
 def verl(lines: list[Line]) -> Log:
     """Early versions write `timing/gen`, and no timer for the whole step."""
-    passes = [one for one in _numbered(_step_lines(lines, r"\bstep:(\d{1,9}) - ", rf"\btiming(?:_s)?/([\w/]+):{NUMBER}")) if one.timers]
+    passes = [
+        one
+        for one in _numbered(_step_lines(lines, r"\bstep:(\d{1,9}) - ", rf"\btiming(?:_s)?/([\w/]+):{NUMBER}"))
+        if one.timers
+    ]
     for one in passes:
         one.nest(known.VERL)
     if not (whole := _closed(passes, ("step",))):

@@ -13,7 +13,8 @@ from traceql.vocabulary.serving import Batch, batch_of
 
 _ENGINE_SLEEP = re.compile(rf"It took {NUMBER} seconds to (fall asleep|wake up)")
 _ITERATION = re.compile(
-    r"Iteration\((\d{1,12})\)[^:]{0,20}: (\d{1,12}) context requests, (\d{1,12}) context tokens, (\d{1,12}) generation requests, "
+    r"Iteration\((\d{1,12})\)[^:]{0,20}: (\d{1,12}) context requests, (\d{1,12}) context tokens, "
+    r"(\d{1,12}) generation requests, "
     rf"(\d{{1,12}}) generation tokens, iteration elapsed time: {NUMBER} ms"
 )
 
@@ -58,7 +59,12 @@ def tensorrt_llm(lines: list[Line]) -> Log:
     repeats = [False, *(row.number == previous.number for previous, row in pairwise(rows))]
     idle = [repeated or row.has_no_requests for row, repeated in zip(rows, repeats, strict=False)]
     passes = [
-        Pass(row.number, [Timer("idle" if is_idle else "step", row.seconds or 0)], row.line, None if is_idle else row.batch)
+        Pass(
+            row.number,
+            [Timer("idle" if is_idle else "step", row.seconds or 0)],
+            row.line,
+            None if is_idle else row.batch,
+        )
         for row, is_idle in zip(rows, idle, strict=True)
         if is_idle or row.seconds is not None
     ]
@@ -73,13 +79,24 @@ def tensorrt_llm(lines: list[Line]) -> Log:
 
 def vllm_iterations(lines: list[Line]) -> Log:
     """Of the first engine that logs. A dummy pass only keeps its peers' collectives going."""
-    found = [(index, line, match) for index, line in enumerate(lines) if not line.folded and (match := _ITERATION.search(line.text))]
+    found = [
+        (index, line, match)
+        for index, line in enumerate(lines)
+        if not line.folded and (match := _ITERATION.search(line.text))
+    ]
     passes = []
     for index, line, match in found:
         if line.emitter == found[0][1].emitter:
             batch = batch_of(*map(int, match.group(2, 3, 4, 5)))
             is_idle = "(dummy)" in line.text or not batch.requests
-            passes.append(Pass(int(match[1]), [Timer("idle" if is_idle else "step", float(match[6]) / 1000)], index, None if is_idle else batch))
+            passes.append(
+                Pass(
+                    int(match[1]),
+                    [Timer("idle" if is_idle else "step", float(match[6]) / 1000)],
+                    index,
+                    None if is_idle else batch,
+                )
+            )
     return Log(passes, ["vLLM"])
 
 

@@ -41,30 +41,46 @@ def rows_as_text(texts: list[str], header: Header) -> Iterator[str]:
     except (csv.Error, ValueError) as error:
         raise TraceError(f"It is a table that cannot be read ({shorten(str(error))}); export it again.") from None
     names = [name.strip() for name in names]
-    wanted = [at for at, name in enumerate(names) if (_TIMER.search(name) or _STEP.search(name)) and not name.endswith(("__MIN", "__MAX"))]
+    wanted = [
+        at
+        for at, name in enumerate(names)
+        if (_TIMER.search(name) or _STEP.search(name)) and not name.endswith(("__MIN", "__MAX"))
+    ]
     cells = []
     for line, row in enumerate(rows, header.line + 2):
         if any(cell.strip() for cell in row[len(names) :]):
-            raise TraceError(f"Line {line} has more cells than its header; quote numbers that hold a comma, or export it again.")
+            raise TraceError(
+                f"Line {line} has more cells than its header; quote numbers that hold a comma, or export it again."
+            )
         if [cell.strip() for cell in row] != names:
-            own = ((at, re.sub(_GROUPS, "", row[at].strip())) for at in wanted if at < len(row))
-            cells.append((line, [(at, cell) for at, cell in own if cell.lower() not in _MISSING]))
+            stripped = ((at, re.sub(_GROUPS, "", row[at].strip())) for at in wanted if at < len(row))
+            cells.append((line, [(at, cell) for at, cell in stripped if cell.lower() not in _MISSING]))
     mark = _decimal_mark([(line, cell) for line, own in cells for _, cell in own], header.delimiter)
     for _, own in cells:
-        values = ((names[at], float(cell.replace("." if mark == "," else ",", "").replace(",", "."))) for at, cell in own)
-        yield ", ".join(f"{name}: {value:.0f}" if _STEP.search(name) else f"{name}: {value:.9f}" for name, value in values)
+        values = (
+            (names[at], float(cell.replace("." if mark == "," else ",", "").replace(",", "."))) for at, cell in own
+        )
+        yield ", ".join(
+            f"{name}: {value:.0f}" if _STEP.search(name) else f"{name}: {value:.9f}" for name, value in values
+        )
 
 
 def _decimal_mark(cells: list[tuple[int, str]], delimiter: str) -> str:
     """The one with which every cell is a number."""
     possible = list(_FORMS)
     for line, cell in cells:
-        if not (possible := [mark for mark in possible if _FORMS[mark].fullmatch(cell) and re.match(r"\+?[.,]?\d", cell)]):
-            raise TraceError(f"Line {line} has {shorten(cell, 30)!r}, which is no number as the others are written; correct it, or export it again.")
+        if not (
+            possible := [mark for mark in possible if _FORMS[mark].fullmatch(cell) and re.match(r"\+?[.,]?\d", cell)]
+        ):
+            raise TraceError(
+                f"Line {line} has {shorten(cell, 30)!r}, which is no number as the others are written; "
+                "correct it, or export it again."
+            )
     unclear = next(((line, cell) for line, cell in cells if "," in cell or ("." in cell and delimiter == ";")), None)
     if len(possible) > 1 and unclear:
         raise TraceError(
-            f"Line {unclear[0]} has {unclear[1]!r}, in which the mark could be for decimals or for thousands; export it with "
+            f"Line {unclear[0]} has {unclear[1]!r}, in which the mark could be for decimals or for "
+            "thousands; export it with "
             "a decimal point and no thousands separator."
         )
     return possible[0]

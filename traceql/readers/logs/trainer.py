@@ -11,7 +11,9 @@ from traceql.readers.logs.passes import Log, Pass, Timer, grouped
 from traceql.vocabulary import timers as known
 
 _STEP_TIME = "step_time"
-_TIMER = re.compile(rf"""(?:profiling/Time taken: ([\w.]+)|(?<![\w-])(?<!perf/)({_STEP_TIME}))['"]?\s*[:=,]?\s*{NUMBER}""")
+_TIMER = re.compile(
+    rf"""(?:profiling/Time taken: ([\w.]+)|(?<![\w-])(?<!perf/)({_STEP_TIME}))['"]?\s*[:=,]?\s*{NUMBER}"""
+)
 _STEPS = [re.compile(rf"""{name}['"]?\s*[:=]\s*['"]?(\d{{1,9}})""") for name in ("global_step", r"(?i)\bstep")]
 _OUTER = (r"\.training_step$", r"\.(_prepare_inputs|compute_loss)$", r"\.(_generate_and_score\w+|compute_loss)$")
 

@@ -49,4 +49,16 @@ def _is_trace(source: Source) -> bool:
     return source.compressed or not _is_database(source) or not is_other_database(Path(source.path))
 
 
-FORMAT = Format("nsys", Traits("nsys export", options=("emit_nvtx(record_shapes=True) for FLOPs", None), turn_on="add cuda to nsys --trace", begin="Check that the run reaches the start of its capture range (cudaProfilerStart, or the NVTX range)."), _recognises, _read, is_trace=_is_trace, has_kernel=_has_kernel)
+FORMAT = Format(
+    "nsys",
+    Traits(
+        "nsys export",
+        options=("emit_nvtx(record_shapes=True) for FLOPs", None),
+        turn_on="add cuda to nsys --trace",
+        begin="Check that the run reaches the start of its capture range (cudaProfilerStart, or the NVTX range).",
+    ),
+    _recognises,
+    _read,
+    is_trace=_is_trace,
+    has_kernel=_has_kernel,
+)

@@ -29,6 +29,7 @@ _COPY_KINDS = {
 _SYNC_KIND = pl.coalesce("kind", "newer_kind")  # exports of old reports keep the kind in a column of its own
 _MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Managed", 5: "Device", 6: "Managed"}
 
+
 def build_recording(source: Source, database: Path, wanted: Wanted) -> Recording:
     with open_export(database) as export:
         frames = _read_tables(source, scans_for(export, wanted))
@@ -62,7 +63,9 @@ def _read_tables(source: Source, scans: list[Scan]) -> dict[str, pl.DataFrame]:
     parts = defaultdict(list)
     pool = ThreadPoolExecutor(min(available_cores(), 8))
     try:
-        for done, (frame, part) in enumerate(pool.map(lambda one: (one.frame, _narrowed(one.read(), one.columns)), scans), 1):
+        for done, (frame, part) in enumerate(
+            pool.map(lambda one: (one.frame, _narrowed(one.read(), one.columns)), scans), 1
+        ):
             parts[frame].append(part)
             source.progress(done / len(scans))
     finally:
@@ -130,12 +133,16 @@ def _syncs(rows: pl.DataFrame, events: pl.DataFrame | None) -> pl.DataFrame:
         return rows
     keys = ["pid", "event", *(["use"] if events["use"].count() and rows["use"].count() else [])]
     events = events.select(*keys, event_stream="stream", event_correlation="correlation").drop_nulls()
-    return rows.drop_nulls("correlation").sort("correlation").join_asof(
-        events.sort("event_correlation"),
-        left_on="correlation",
-        right_on="event_correlation",
-        by=keys,
-        check_sortedness=False,
+    return (
+        rows.drop_nulls("correlation")
+        .sort("correlation")
+        .join_asof(
+            events.sort("event_correlation"),
+            left_on="correlation",
+            right_on="event_correlation",
+            by=keys,
+            check_sortedness=False,
+        )
     )
 
 

@@ -9,7 +9,9 @@ from traceql.readers.nsys.tables import ROWID, Export
 from traceql.vocabulary.files import RANK_VARIABLES, WORLD_SIZE_VARIABLES
 from traceql.vocabulary.messages import about_gpu_tracing
 
-_VARIABLE = re.compile(rf"""(?:^|[;\n\0])({"|".join(RANK_VARIABLES + WORLD_SIZE_VARIABLES)})="?(\d{{1,9}})"?(?=$|[;\n\0])""")
+_VARIABLE = re.compile(
+    rf"""(?:^|[;\n\0])({"|".join(RANK_VARIABLES + WORLD_SIZE_VARIABLES)})="?(\d{{1,9}})"?(?=$|[;\n\0])"""
+)
 
 
 def read_metadata(export: Export) -> Metadata:

@@ -48,8 +48,7 @@ def export(report: Path, database: Path) -> None:
             "`nsys export --type sqlite FILE` where it was recorded and pass the .sqlite."
         )
     seconds = _timeout()
-    output = str(database.absolute()).replace("%", "%%")  # nsys expands %p, %h and %q{VARIABLE}
-    command = [nsys, "export", "--type", "sqlite", "--force-overwrite", "true", "--output", output]
+    command = [nsys, "export", "--type", "sqlite", "--force-overwrite", "true", "--output", str(database.absolute())]
     with subprocess.Popen(
         [*command, str(report.absolute())],
         stdin=subprocess.DEVNULL,

@@ -22,7 +22,10 @@ NAME, PROCESS = pl.col("name").cast(pl.String), pl.col("process")
 def build_recording(source: Source) -> Recording:
     trace = FlatTrace(source, "rocprof", _FIELDS)
     spans = trace.spans.with_columns(device=PROCESS.str.extract(r"^GPU ?(\d{1,9})").cast(pl.Int64))
-    calls, on_gpu = spans.filter(PROCESS.str.contains("^CPU H(IP|SA) API")), spans.filter(pl.col("device").is_not_null() | (PROCESS == "COPY"))
+    calls, on_gpu = (
+        spans.filter(PROCESS.str.contains("^CPU H(IP|SA) API")),
+        spans.filter(pl.col("device").is_not_null() | (PROCESS == "COPY")),
+    )
     submits = NAME.str.contains(SUBMISSION)
     launches, work = trace.linked("DataFlow", calls.filter(submits), on_gpu)
     work = work.with_columns(stream=pl.coalesce("queue", "tid")).filter(~NAME.is_in(["Marker", "<barrier packet>"]))

@@ -20,7 +20,11 @@ def _read(source: Source, _: Wanted) -> "Recording":
 
 FORMAT = Format(
     "rocprofv3",
-    Traits("rocprofv3 trace", turn_on="pass --kernel-trace to rocprofv3", begin="Pass --kernel-trace, or --runtime-trace, to rocprofv3."),
+    Traits(
+        "rocprofv3 trace",
+        turn_on="pass --kernel-trace to rocprofv3",
+        begin="Pass --kernel-trace, or --runtime-trace, to rocprofv3.",
+    ),
     lambda source: bool(re.match(rb'\s*\{\s*"rocprofiler-sdk-tool"', source.head)),
     _read,
 )

@@ -24,7 +24,9 @@ def build_recording(source: Source) -> Recording:
     try:
         tools = msgspec.json.decode(b"".join(source.blocks), type=Document).tools
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise TraceError(f"It is rocprofv3 JSON that is cut off or broken ({shorten(str(error))}); copy or record it again.") from None
+        raise TraceError(
+            f"It is rocprofv3 JSON that is cut off or broken ({shorten(str(error))}); copy or record it again."
+        ) from None
     rows: defaultdict[str, list[Row]] = defaultdict(list)
     for tool in tools:
         for name, row in _rows(tool):
@@ -46,23 +48,56 @@ def _rows(tool: Tool) -> Iterator[tuple[str, Row]]:
         agent.id.handle: next(one for one in (agent.gpu_index, agent.logical_node_type_id, order) if one is not None)
         for order, agent in enumerate(gpus)
     }
-    kernels = {one.kernel_id: one.formatted_kernel_name or one.demangled_kernel_name or one.kernel_name for one in tool.kernel_symbols}
-    messages, kinds, records = {one.key: one.value for one in tool.strings.marker_api}, tool.strings.buffer_records, tool.buffer_records
+    kernels = {
+        one.kernel_id: one.formatted_kernel_name or one.demangled_kernel_name or one.kernel_name
+        for one in tool.kernel_symbols
+    }
+    messages, kinds, records = (
+        {one.key: one.value for one in tool.strings.marker_api},
+        tool.strings.buffer_records,
+        tool.buffer_records,
+    )
 
     def row(record: Record, name: str | None = None, **more: object) -> Row:
         operations = kinds[record.kind].operations if record.kind < len(kinds) else []
         name = name or (operations[record.operation] if record.operation < len(operations) else "<unknown>")
-        return {"name": name, "start_ns": record.start_timestamp, "end_ns": record.end_timestamp, "pid": tool.metadata.pid, **more}
+        return {
+            "name": name,
+            "start_ns": record.start_timestamp,
+            "end_ns": record.end_timestamp,
+            "pid": tool.metadata.pid,
+            **more,
+        }
 
     for record in records.kernel_dispatch:
         info, grid, block = record.dispatch_info, record.dispatch_info.grid_size, record.dispatch_info.workgroup_size
         shape = {f"block_{axis}": block and getattr(block, axis) for axis in "xyz"}
-        shape |= {f"grid_{axis}": grid and block and -(-getattr(grid, axis) // (getattr(block, axis) or 1)) for axis in "xyz"}
+        shape |= {
+            f"grid_{axis}": grid and block and -(-getattr(grid, axis) // (getattr(block, axis) or 1)) for axis in "xyz"
+        }
         place = {"device": devices.get(info.agent_id.handle), "stream": record.stream_id.handle or info.queue_id.handle}
-        yield "kernels", row(record, kernels.get(info.kernel_id) or "<unknown>", correlation=record.correlation_id.internal, **place, **shape)
+        yield (
+            "kernels",
+            row(
+                record,
+                kernels.get(info.kernel_id) or "<unknown>",
+                correlation=record.correlation_id.internal,
+                **place,
+                **shape,
+            ),
+        )
     for record in records.memory_copy:
         device = devices.get(record.dst_agent_id.handle, devices.get(record.src_agent_id.handle))
-        yield "copies", row(record, correlation=record.correlation_id.internal, device=device, stream=record.stream_id.handle, bytes=record.bytes)
+        yield (
+            "copies",
+            row(
+                record,
+                correlation=record.correlation_id.internal,
+                device=device,
+                stream=record.stream_id.handle,
+                bytes=record.bytes,
+            ),
+        )
     for record in records.hip_api:
         yield "api_calls", row(record, tid=record.thread_id, correlation=record.correlation_id.internal)
     for record in records.marker_api:

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def _recognises(source: Source) -> bool:
-    return source.opens_as_json and bool(re.search(rb'"name"\s*:\s*"[^"]{0,200}/(host:CPU|device:GPU:\d)', source.head)) and b'"cpu_op"' not in source.head
+    return (
+        source.opens_as_json
+        and bool(re.search(rb'"name"\s*:\s*"[^"]{0,200}/(host:CPU|device:GPU:\d)', source.head))
+        and b'"cpu_op"' not in source.head
+    )
 
 
 def _read(source: Source, _: Wanted) -> "Recording":
@@ -24,7 +28,11 @@ def _read(source: Source, _: Wanted) -> "Recording":
 
 FORMAT = Format(
     "xla",
-    Traits("XLA trace", turn_on="set device_tracer_level to 1", begin="Run the model between start_trace and stop_trace, and wait for its result."),
+    Traits(
+        "XLA trace",
+        turn_on="set device_tracer_level to 1",
+        begin="Run the model between start_trace and stop_trace, and wait for its result.",
+    ),
     _recognises,
     _read,
 )

@@ -26,13 +26,17 @@ def build_recording(source: Source) -> Recording:
     trace.meta.gpu_visible = bool(spans["device"].count()) or None
     work = spans.drop_nulls(["device", "stream"]).with_columns(
         operator=pl.coalesce("hlo_op", pl.col("tf_op").str.extract(r":(\w+)$")),
-        bytes=pl.coalesce("memcpy_details", "memset_details").str.extract(r"(?:size|num_bytes):(\d{1,18})").cast(pl.Int64),
+        bytes=pl.coalesce("memcpy_details", "memset_details")
+        .str.extract(r"(?:size|num_bytes):(\d{1,18})")
+        .cast(pl.Int64),
     )
     is_kernel = pl.col("kernel_details").is_not_null()
     is_copy = ~is_kernel & (pl.col("memcpy_details").is_not_null() | NAME.str.starts_with("Memcpy"))
     is_memset = ~is_kernel & ~is_copy & (pl.col("memset_details").is_not_null() | NAME.str.starts_with("Memset"))
     shape = {
-        f"{kind}_{axis}": pl.col("kernel_details").str.extract(rf"{kind}:(\d{{1,18}}),(\d{{1,18}}),(\d{{1,18}})", group).cast(pl.Int64)
+        f"{kind}_{axis}": pl.col("kernel_details")
+        .str.extract(rf"{kind}:(\d{{1,18}}),(\d{{1,18}}),(\d{{1,18}})", group)
+        .cast(pl.Int64)
         for kind in ("grid", "block")
         for group, axis in enumerate("xyz", 1)
     }
@@ -46,7 +50,9 @@ def build_recording(source: Source) -> Recording:
     return trace.recording(
         {
             "kernels": work.filter(~is_copy & ~is_memset).with_columns(**shape, bytes=None),
-            "copies": described(work.filter(is_copy), pl.concat_str(NAME, "memcpy_details", separator=" ", ignore_nulls=True)),
+            "copies": described(
+                work.filter(is_copy), pl.concat_str(NAME, "memcpy_details", separator=" ", ignore_nulls=True)
+            ),
             "memsets": work.filter(is_memset),
             "api_calls": host.filter(is_call),
             "ranges": host.filter(~is_call, ~is_python).with_columns(name=pl.coalesce(step, NAME)),

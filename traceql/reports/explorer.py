@@ -1,0 +1,198 @@
+"""The page: one offline HTML file, from the verdict down to one kernel."""
+
+import html
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import plotly.graph_objects as go
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from traceql.analysis.jobs.overview import has_one_world, is_one_run, label_of, noteworthy
+from traceql.analysis.lanes import held_part
+from traceql.analysis.replay.changes import Change
+from traceql.analysis.replay.replay import affordable_replay
+from traceql.analysis.replay.whatif import by_arithmetic, by_replay
+from traceql.analysis.steps.timed import TimedProcess
+from traceql.analysis.steps.traced import TracedProcess
+from traceql.analysis.trace import Analysis
+from traceql.detectors._running import places_of
+from traceql.model.digest import Digest
+from traceql.model.errors import TraceError
+from traceql.model.summary import ComparisonReport, Report, TraceSummary
+from traceql.model.version import __version__
+from traceql.model.wording import duration, plural
+from traceql.reports import cost_figures, figures, phrases
+from traceql.reports.html import TEMPLATES, fragment
+from traceql.reports.inspection import inspection_sections
+from traceql.reports.page_data import packed, trace_data
+from traceql.reports.results import comparison_sections, whatif_sections
+from traceql.reports.sections import Fact, Section
+
+_EVENTS = 300_000  # on all of a page's timelines
+_IN_FULL, _LISTED = 8, 512  # of a job's traces: with a timeline, and with a summary
+_SCRIPTS = ("text", "model", "paint", "timeline", "details", "tables", "plots", "main")  # each after those it imports
+_FIGURES: tuple[Callable[[Analysis], go.Figure], ...] = (
+    figures.breakdown,
+    figures.step_time,
+    figures.batches,
+    figures.waterfall,
+    cost_figures.roofline,
+    cost_figures.memory_by_holder,
+    figures.utilization,
+    cost_figures.copy_bandwidth,
+)
+
+
+class Explorer(NamedTuple):
+    """A page as a notebook's output. The frame keeps its scripts and the notebook's apart."""
+
+    page: str
+    height: int
+
+    def __repr__(self) -> str:
+        return "An explorer, which shows in a notebook; elsewhere, use save_html()."
+
+    def _repr_html_(self) -> str:
+        style = f"width:100%;height:{int(self.height)}px;border:0"
+        return f'<iframe title="traceql" sandbox="allow-scripts allow-downloads" style="{style}" '
+        f'srcdoc="{html.escape(self.page)}"></iframe>'
+
+
+def inspection_page(report: Report, digests: list[Digest], load: Callable[[int], Analysis], steps: range | None) -> str:
+    traces, is_job = report.traces, len(report.traces) != 1
+    in_full, by_rank = noteworthy(report, _IN_FULL), has_one_world(traces)
+    views = []
+    for index in sorted({*in_full, *range(min(len(traces), _LISTED))}):
+        trace = traces[index]
+        sections = inspection_sections(Report(traces=[trace]) if is_job else report, brief=False)
+        opening = (
+            next(at for at, section in enumerate(sections) if any(isinstance(block, Fact) for block in section.blocks))
+            + 1
+        )
+        view = {
+            "index": index,
+            "label": label_of([trace], by_rank=by_rank),
+            "median": duration(trace.steps.median_ns),
+            "findings": ", ".join(dict.fromkeys(finding.rule for finding in trace.findings)),
+            "summary": _html(sections[:opening]),
+            "path": _html(section for section in sections[opening:] if section.title == "Critical path"),
+            "data": None,
+        }
+        views.append(view | (_explored(load(index), trace, _EVENTS // len(in_full), steps) if index in in_full else {}))
+    job = None
+    if is_job:
+        plots = (
+            [figures.ranks(digests), figures.ranks(digests, without_communication=True)] if is_one_run(traces) else []
+        )
+        job = {
+            "summary": _html(inspection_sections(report, brief=False)),
+            "pair": _pair(digests, by_rank=by_rank),
+            "plots": _plots(plots),
+            "first": next(iter(in_full), None),
+        }
+    title = (
+        f"{plural(len(traces), 'trace')} in {Path(traces[0].path).parent.name}"
+        if traces[1:]
+        else Path(traces[0].path).name
+        if traces
+        else "no traces"
+    )
+    return _page(title, job, views)
+
+
+def comparison_page(report: ComparisonReport) -> str:
+    overview = {
+        "summary": _html(comparison_sections(report, brief=False)),
+        "pair": [],
+        "plots": _plots([figures.comparison(report)]),
+        "first": None,
+    }
+    return _page(f"{Path(report.before.path).name} against {Path(report.after.path).name}", overview, [])
+
+
+def _html(sections: Iterable[Section]) -> Markup:
+    return Markup(fragment(sections, styled=False))
+
+
+def _plots(drawn: Iterable[go.Figure]) -> list[str]:
+    return [packed(figure.update_layout(template=None).to_json()) for figure in drawn if figure.data]
+
+
+def _explored(analysis: Analysis, trace: TraceSummary, events: int, steps: range | None) -> dict[str, Any]:
+    places = places_of(analysis, trace.findings)
+    held = held_part(analysis, events, steps, [rows["start_ns"][0] for rows in places.values() if rows.height])
+    has_work = trace.kernel_time_ns or trace.steps.count
+    return {
+        "data": packed(trace_data(analysis, held, trace.findings, places)),
+        "held": held.words,
+        "has_timeline": trace.has_timeline and trace.duration_ns > 0,
+        "whatif": _html(_menu(analysis) if trace.is_timed else []),
+        "plots": _plots(draw(analysis) for draw in _FIGURES if has_work),
+    }
+
+
+def _menu(analysis: Analysis) -> list[Section]:
+    main, path, report = analysis.main, analysis.recording.path, None
+    with suppress(TraceError):  # nothing to predict from
+        if isinstance(main, TimedProcess):
+            report = by_arithmetic(path, main, Change())
+        elif isinstance(main, TracedProcess) and affordable_replay(main, main.typical):
+            report = by_replay(path, [main], Change())
+    if report is None or not report.menu:
+        return []
+    return [
+        Section("What if", [block for section in whatif_sections(report, brief=True)[1:] for block in section.blocks])
+    ]
+
+
+def _pair(digests: list[Digest], *, by_rank: bool) -> list[dict[str, Any]]:
+    """The rank whose own work takes longest, beside the median one. Collectives even out the steps themselves."""
+    own = {
+        index: median(times)
+        for index, digest in enumerate(digests)
+        if (times := [time for detail in digest.details for time in detail.own_ns if time])
+    }
+    if len(own) < 2 or not is_one_run([digest.summary for digest in digests]):
+        return []
+    order = sorted(own, key=own.__getitem__)
+    pair = []
+    for title, index in (("Slowest without communication", order[-1]), ("Typical", order[(len(order) - 1) // 2])):
+        trace = digests[index].summary
+        facts = [Fact("Own work", f"{duration(own[index])} a step"), Fact("Steps", phrases.steps(trace))]
+        bar = (
+            [phrases.bar(trace.steps.steady_breakdown_ns, 1, on_gpu=trace.kernel_time_ns > 0)]
+            if trace.steps.steady
+            else []
+        )
+        pair.append(
+            {
+                "index": index,
+                "title": title,
+                "label": label_of([trace], by_rank=by_rank),
+                "facts": _html([Section(None, [*facts, *bar])]),
+            }
+        )
+    return pair
+
+
+def _page(title: str, job: dict[str, Any] | None, views: list[dict[str, Any]]) -> str:
+    folder = files("traceql.reports") / "page"
+    # The modules become one by leaving out their imports of each other, so nothing needs building.
+    script = "\n".join(
+        re.sub(r"(?ms)^import .*?;\n", "", (folder / f"{name}.js").read_text("utf-8")) for name in _SCRIPTS
+    )
+    has_plots = any(part.get("plots") for part in (job or {}, *views))
+    return TEMPLATES.get_template("page.html").render(
+        title=title,
+        version=__version__,
+        job=job,
+        views=views,
+        script=Markup(script),
+        plotly=Markup(get_plotlyjs() if has_plots else ""),
+    )

@@ -1,0 +1,59 @@
+"""What the figures share. Values go in as lists, so NumPy is not needed."""
+
+import html
+from typing import Any
+
+import plotly.graph_objects as go
+import polars as pl
+
+from traceql.model.wording import shorten
+from traceql.reports.phrases import COLOURS
+
+SKY = "#56B4E9"
+LINES = (
+    COLOURS["communication"],
+    COLOURS["data"],
+    COLOURS["compute"],
+    COLOURS["weight_sync"],
+    SKY,
+    COLOURS["offload"],
+)
+
+
+def text(name: object, width: int = 60) -> str:
+    """Plotly reads tags in labels, and TeX between dollar signs."""
+    return html.escape(shorten(str(name), width), quote=False).replace("$", "&#36;")
+
+
+def unit_for(largest_ns: Any) -> tuple[str, float]:
+    return next(
+        ((unit, scale) for unit, scale in (("s", 1e9), ("ms", 1e6)) if (largest_ns or 0) >= 2 * scale), ("us", 1e3)
+    )
+
+
+def scaled(values: pl.Series, scale: float) -> list[float]:
+    return (values / scale).round(6).to_list()
+
+
+def figure_of(
+    title: str, x: str, y: str, traces: list[Any], *, empty: str, height: int = 360, **layout: Any
+) -> go.Figure:
+    figure = go.Figure(traces)
+    figure.update_layout(
+        template="simple_white", title=title, height=height, margin={"t": 56, "b": 48, "l": 60, "r": 20}
+    )
+    figure.update_layout(xaxis={"title": x, "automargin": True}, yaxis={"title": y, "automargin": True})
+    figure.update_layout(**layout)
+    if not traces:
+        figure.add_annotation(text=empty, showarrow=False, xref="paper", yref="paper", x=0.5, y=0.5)
+    return figure
+
+
+def step_axis(count: int) -> dict[str, Any]:
+    return {"dtick": 1} if count <= 20 else {}
+
+
+def line(index: int, name: str, x: list[float], y: list[float], dash: str = "solid") -> go.Scatter:
+    return go.Scatter(
+        name=name, x=x, y=y, mode="lines", line={"shape": "hv", "color": LINES[index % len(LINES)], "dash": dash}
+    )
