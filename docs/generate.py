@@ -63,7 +63,10 @@ def _schema() -> list[str]:
         "on its thread, and a GPU row's `launch_id` is its row in `api_calls`. Join on these rather than on "
         "`correlation`, which one file can use twice.",
         "A query that the columns of 0.1 can answer gets that answer, so a newer column never makes it ambiguous. What "
-        "Polars SQL cannot do, such as a recursive query or an as-of join, is refused with another way to write it.",
+        "Polars SQL cannot do is refused with another way to write it.",
+        "It differs from DuckDB in four ways: `round` takes a half to the even digit, a cast to an integer cuts the "
+        "fraction off, nulls come first in a descending order, and a product of integers wraps beyond 9.2e18, so "
+        "multiply times as floats (`x * 1.0`).",
         "## Queries",
         *(f"{title}:\n\n```sql\n{sql}\n```" for title, sql in QUERIES.items()),
     ]

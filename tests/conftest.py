@@ -17,12 +17,26 @@ SYNTHETIC = ROOT / "fixtures" / "synthetic"
 RECORDED = ROOT / "fixtures" / "recorded"
 CORPUS = Path(os.environ.get("TRACEQL_CORPUS") or ROOT.parent / "shared" / "corpus")
 ODD_FILES = CORPUS.parent / "odd-files"
+SAMPLES = CORPUS.parent / "samples"
 TRACEQL = [sys.executable, "-m", "traceql"]
+
+OFFLINE = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_OFFLINE": "1",
+}
 
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"the corpus of real traces is not at {CORPUS}")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=80)
 settings.load_profile("seeded")
+
+
+def real_traces():
+    return [path for root in (CORPUS, SAMPLES) for path in sorted(root.glob("*/*.*")) if path.suffix != ".log"]
 
 
 class Outcome(NamedTuple):

@@ -33,7 +33,7 @@ def test_a_second_look_reads_nothing_and_gives_the_same(path, cli, monkeypatch):
     monkeypatch.setattr(loading, "read", None)
     assert cli("inspect", "--json", path) == fresh
     assert cli("inspect", "--json", "--step", "actor", path).json["traces"][0]["steps"]["marker"] == "actor_train"
-    assert all(getattr(traceql.load(path), name).equals(getattr(uncached, name)) for name in FRAMES)
+    assert all(traceql.load(path).table(name).equals(uncached.table(name)) for name in FRAMES)
 
 
 def test_a_changed_file_is_never_stale(path, cli):

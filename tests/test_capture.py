@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import traceql
-from tests.conftest import TRACEQL, spawn
+from tests.conftest import OFFLINE, TRACEQL, spawn
 from traceql.capture import (
     Capture,
     JsonLinesSink,
@@ -185,18 +185,16 @@ def test_sinks_run_on_the_main_process_and_may_fail(monkeypatch, caplog):
     assert (caplog.text.count("ZeroDivisionError"), caplog.text.count("in step 3")) == (1, 2)
 
 
-OFFLINE = {
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_ALLOW_FILE_STORE": "true",
-    "DO_NOT_TRACK": "true",
-    "HF_HUB_OFFLINE": "1",
-}
 TRACKERS = {
     "wandb": "import wandb; run = wandb.init(settings=wandb.Settings(x_disable_stats=True, x_disable_meta=True))\n"
     "with ProfilingContext('T.gen', 7, [WandbSink()]): pass\n"
     "print(run.summary['profiling/Time taken: T.gen'] > 0, run.summary['train/global_step']); run.finish()",
+    "wandb beside a trainer": "import wandb\n"
+    "run = wandb.init(settings=wandb.Settings(x_disable_stats=True, x_disable_meta=True))\n"
+    "for step in range(8):\n"
+    "    with ProfilingContext('a', step, [WandbSink()]), ProfilingContext('b', None, [WandbSink()]): pass\n"
+    "    is_kept = run.step <= step; wandb.log({'loss': step}, step=step)\n"
+    "print(is_kept, run.summary['loss']); run.finish()",
     "mlflow": "import mlflow; mlflow.set_tracking_uri('./runs'); run = mlflow.start_run()\n"
     "with ProfilingContext('T.gen', 7, [MlflowSink()]): pass\n"
     "(metric,) = mlflow.MlflowClient().get_metric_history(run.info.run_id, 'profiling/T.gen')\n"
@@ -284,7 +282,7 @@ def test_record_under_nsys(script, nsys):
     assert sorted(path.suffix for path in Path("out").iterdir()) == [".nsys-rep", ".sqlite"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_record_passes_on_signals_and_the_trace_is_saved(number, script):
     with subprocess.Popen([*RECORD, "--", sys.executable, script, "hang"], start_new_session=True) as recording:
         for _ in range(2400):
@@ -304,11 +302,89 @@ def test_record_explains_itself(cli):
     ]
 
 
-def test_doctor(cli, tmp_path, monkeypatch):
-    (mock := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '| Driver Version: 550.54  CUDA Version: 12.4 |'\n")
+@pytest.mark.parametrize(
+    "banner", ["Driver Version: 550.54  CUDA Version: 12.4", "KMD Version: 550.54  CUDA UMD Version: 12.4"]
+)
+def test_doctor(banner, cli, tmp_path, monkeypatch):
+    (mock := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '| {banner} |'\n")
     mock.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     outcome = cli("doctor")
     assert f"torch: {torch.__version__}" in outcome.out
     assert "driver: 550.54 (up to CUDA 12.4)" in outcome.out
     assert ("a test kernel was recorded" if torch.cuda.is_available() else "Install a GPU build") in outcome.out
+
+
+def test_a_mistyped_variable_gets_the_nearest_name(monkeypatch, caplog):
+    monkeypatch.setenv("TRACEQL_STEP", "1-2")
+    monkeypatch.setenv("TRACEQL_WITH_PROFILE_MEMORY", "1")
+    Capture()
+    assert ("mean TRACEQL_STEPS?" in caplog.text, "mean TRACEQL_PROFILE_MEMORY?" in caplog.text) == (True, True)
+
+
+SERVER = """
+import time, torch
+from traceql.capture import Capture
+with Capture("0-3", "out", record_shapes=True, with_stack=True) as capture:
+    for number, works in [(0, 0), (0, 0), (0, 1), (1, 1), (2, 0), (2, 1), (3, 1)]:
+        capture.step(number)
+        torch.ones(4, 4) @ torch.ones(4, 4) if works else time.sleep(0.001)
+        time.sleep(0.05 * works)
+"""
+
+
+def test_one_loop_has_the_same_idle_steps_under_both_profilers(nsys):
+    Path("serve.py").write_text(SERVER)
+    spawn(sys.executable, "serve.py")
+    options = ["--no-follow-forks", "--nsys-option=--trace=nvtx", "-o", "50%"]
+    outcome = spawn(*TRACEQL, "record", "--backend", "nsys", *options, "--", sys.executable, "serve.py")
+    assert (
+        "with_stack cannot be applied" in outcome.out + outcome.err,
+        "with_stack=True" in outcome.out + outcome.err,
+    ) == (True, False)
+    for directory in ("out", "50%"):
+        assert traceql.inspect(directory).steps["idle"].to_list() == [True, True, False, False, True, False]
+
+
+LOOP = """
+import multiprocessing, os, torch
+layers = [torch.nn.Linear(4, 4) for _ in range(3)]
+optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in layers], lr=0.1)
+def train(after=lambda step: None, update=lambda: optimizer.step()):
+    for step in range(5):
+        torch.nn.Sequential(*layers)(torch.ones(4)).sum().backward()
+        update()
+        after(step)
+def by_group():
+    groups = optimizer.param_groups
+    for group in groups:
+        optimizer.param_groups = [group]
+        optimizer.step()
+    optimizer.param_groups = groups
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "steps"),
+    [
+        ("child = multiprocessing.get_context('fork').Process(target=train); child.start(); child.join()", 3),
+        ("train(update=by_group)", 9),
+    ],
+    ids=["in a forked child", "one group at a time"],
+)
+def test_true_iterations_are_saved(ending, steps):
+    assert spawn(*RECORD, "--", sys.executable, "-c", LOOP + ending).code == 0
+    assert (iterations("out"), optimizer_steps("out")) == ([2, 3, 4], steps)
+
+
+def test_a_kill_is_named():
+    outcome = spawn(
+        *RECORD, "--", sys.executable, "-c", LOOP + "train(lambda step: step == 3 and os.kill(os.getpid(), 9))"
+    )
+    assert (outcome.code, "killed" in outcome.err, "--steps" in outcome.err) == (137, True, False)
+
+
+def test_a_recorder_that_cannot_load_steps_aside():
+    broken = "import sys; sys.modules['traceql.capture.gate'] = None\n"
+    outcome = spawn(*RECORD, "--", sys.executable, "-c", broken + LOOP + "train(); print('trained')")
+    assert (outcome.code, outcome.out, "cannot record" in outcome.err) == (0, "trained\n", True)

@@ -29,7 +29,7 @@ def test_inspect_fits_one_screen_and_leads_with_the_verdict(path, cli):
     outcome = cli("inspect", path)
     lines = outcome.out.splitlines()
     assert (outcome.code, outcome.err, "\x1b" in outcome.out) == (0, "", False)
-    assert lines[0].endswith(("no problems found", "warning"))
+    assert lines[0].endswith(("no timing warnings", "warning"))
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
 
@@ -43,7 +43,7 @@ def on_a_terminal(*arguments, **variables):
 
 
 def test_colour_and_encoding_follow_the_terminal():
-    assert "\x1b[1;33mwarning" in on_a_terminal("inspect", OFFLOAD)
+    assert "\x1b[1;33m1. warning" in on_a_terminal("inspect", OFFLOAD)
     assert ";33m" not in on_a_terminal("inspect", OFFLOAD, NO_COLOR="1")
     assert "% offload 80%" in spawn(*TRACEQL, "inspect", OFFLOAD, env=os.environ | {"PYTHONIOENCODING": "ascii"}).out
 
@@ -105,7 +105,7 @@ def test_a_directory_gives_its_traces_broken_ones_too(cli, tmp_path):
         ([HEALTHY, "--max-step-ms", "10"], 0),
         ([HEALTHY, "--max-step-ms", "9.99"], 1),
         ([HEALTHY, "--max-step-ms", "nan"], 2),
-        ([HEALTHY, "--max-step-ms", "99", "--step", "absent"], 1),
+        ([HEALTHY, "--max-step-ms", "99", "--step", "absent"], 2),
         ([HEALTHY, "--baseline", "missing.json"], 2),
     ],
 )
@@ -138,7 +138,7 @@ def test_baselines(cli, tmp_path):
     assert cli("check", far, "--baseline", "base.json", "--max-slowdown", "25").code == 0
     assert "offload-dominated is new" in cli("check", OFFLOAD, "--baseline", "base.json").words
     assert (cli("check", EMPTY, "--save-baseline", "never.json").code, Path("never.json").exists()) == (1, False)
-    Path("base.json").write_text('{"format_version": 2}')
+    Path("base.json").write_text('{"format_version": 99}')
     assert "upgrade traceql" in cli("check", HEALTHY, "--baseline", "base.json").err
 
 
@@ -186,7 +186,7 @@ def test_outputs_never_replace_inputs(cli):
 def test_the_github_action_script(inputs, code):
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     assert not any("${{" in step.get("run", "") for step in action["runs"]["steps"])
-    assert {f"INPUT_{name.upper().replace('-', '_')}" for name in action["inputs"]} == set(
+    assert {f"INPUT_{name.upper().replace('-', '_')}" for name in action["inputs"]} | {"TRACEQL_PYTHON"} == set(
         action["runs"]["steps"][-1]["env"]
     )
     shutil.copy(OFFLOAD, "-a b;touch owned.json.gz")

@@ -6,7 +6,7 @@ import pytest
 
 import traceql
 from fixtures import stories
-from fixtures.scenario import MS
+from fixtures.scenario import MS, Scenario
 from tests.conftest import SYNTHETIC, finding, found
 from traceql.analysis.statistics import ratio_interval
 
@@ -75,7 +75,7 @@ def test_the_interval_covers_no_change(noise, steps):
 def test_a_long_run_with_a_cycle_is_judged_on_every_kind_of_step():
     before, shifted, after = ([0.5, 1, 1] * 400, [1, 1, 0.5] * 400, [0.5, 0.8, 0.8] * 400)
     assert traceql.compare(timed(before, "a"), timed(shifted, "b")).verdict == "same"
-    assert traceql.compare(timed(before, "a"), timed(after, "b")).interval[0] == pytest.approx(1.25)
+    assert traceql.compare(timed(before, "a"), timed(after, "b")).interval[0] == pytest.approx(2.5 / 2.1)
 
 
 def test_kernel_changes(tmp_path):
@@ -93,7 +93,9 @@ def test_an_empty_capture_is_an_error_and_no_steps_are_unsure(cli):
     healthy = SYNTHETIC / "healthy.json.gz"
     empty = cli("compare", healthy, SYNTHETIC / "idle-window.sqlite")
     assert (empty.code, empty.out, "empty capture" in empty.err) == (2, "", True)
-    stepless = cli("compare", "--json", "--step", "absent", "--max-slowdown", "5", healthy, healthy)
+    run = Scenario()
+    run.kernel(MS)
+    stepless = cli("compare", "--json", "--max-slowdown", "5", run.write(Path("stepless.json")), healthy)
     assert (stepless.code, stepless.json["speedup"], stepless.json["verdict"]) == (2, None, "unsure")
 
 

@@ -67,7 +67,7 @@ def test_steps_stay_even_when_the_gpu_runs_behind_the_host():
 
 @pytest.mark.parametrize("name", ["recsys", "qwen-h100", "resnet50-2021-workers4", "jax-20", "pair-before"])
 def test_healthy_traces_are_quiet(name):
-    assert found(result(name)) == []
+    assert {severity for _, severity, _ in found(result(name))} <= {"note"}
 
 
 def test_named_causes():

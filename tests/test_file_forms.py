@@ -7,6 +7,7 @@ import random
 import sqlite3
 from contextlib import closing
 
+import polars as pl
 import pytest
 import zstandard
 
@@ -25,7 +26,10 @@ def clean(tmp_path):
 def frames(path):
     trace = traceql.load(path)
     assert trace.complete
-    return {name: sorted(getattr(trace, name).rows(), key=str) for name in EVENT_FRAMES}
+    return {
+        name: sorted(getattr(trace, name).select(pl.exclude("^.*id$"), pl.col("^[pt]id$")).rows(), key=str)
+        for name in EVENT_FRAMES
+    }
 
 
 def dumped(change=lambda events: events, **layout):

@@ -85,7 +85,7 @@ def test_missing_ranks_and_what_makes_a_job():
     assert finding(traceql.inspect(job(runs)), "missing-rank").evidence["missing"] == [2]
     runs[1].origin_ns += 3600 * S
     runs[2].world_size = 8
-    assert rules(traceql.inspect(job(runs))) == set()
+    assert {one.severity for one in traceql.inspect(job(runs)).findings} == {"note"}  # each is a lone rank
 
 
 def test_several_captures_of_each_rank_and_roles():

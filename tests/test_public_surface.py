@@ -12,7 +12,7 @@ import traceql
 from docs import generate
 from tests.conftest import ROOT, SYNTHETIC
 from traceql.capture import huggingface
-from traceql.cli import app
+from traceql.cli import app, shared
 from traceql.detectors import rule_names
 
 PROMISED = ROOT / "tests" / "public_surface.txt"
@@ -25,13 +25,18 @@ def parameters(name, function):
         yield f"{name}({one.name}) at {place}" + ("" if one.default is one.empty else f" = {one.default!r}")
 
 
+def members(kind):
+    own = (base for base in reversed(kind.__mro__) if base.__module__.startswith("traceql"))
+    return {name: attribute for base in own for name, attribute in vars(base).items()}
+
+
 def python_names():
     for module in (traceql, traceql.plots, traceql.testing, traceql.capture, huggingface):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             has_public_constructor = inspect.isclass(value) and "capture" in path
             yield from parameters(path, value) if inspect.isfunction(value) or has_public_constructor else [path]
-            for member, attribute in vars(value).items() if inspect.isclass(value) else ():
+            for member, attribute in members(value).items() if inspect.isclass(value) else ():
                 if not member.startswith(("_", "on_")):
                     yield from (
                         parameters(f"{path}.{member}", attribute)
@@ -46,8 +51,9 @@ def surface():
         yield f"traceql {name}"
         yield from (f"traceql {name} {flag}" for option in command.params for flag in option.opts if flag[0] == "-")
     yield from (f"rule {rule}" for rule in rule_names())
+    yield from (f"exit {status} {name}" for name, status in vars(shared).items() if name.startswith("EXIT_"))
     pages = generate.pages()
-    for page in ("report.schema.json", "comparison.schema.json"):
+    for page in ("report.schema.json", "comparison.schema.json", "whatif.schema.json"):
         for title, definition in json.loads(pages[page])["$defs"].items():
             yield from (f"json {title}.{field}" for field in definition["properties"])
     result = traceql.inspect(SYNTHETIC / "healthy.json.gz")
@@ -71,6 +77,7 @@ def test_generated_docs_are_current():
     [
         ("report", ["inspect", SYNTHETIC, SYNTHETIC / "rl-offload.log", "missing"]),
         ("report", ["check", "--quick", SYNTHETIC]),
+        ("whatif", ["whatif", SYNTHETIC / "rl-offload.json.gz"]),
         ("comparison", ["compare", SYNTHETIC / "rl-offload.json.gz", SYNTHETIC / "healthy.json.gz"]),
     ],
 )

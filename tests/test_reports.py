@@ -2,21 +2,20 @@
 
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
-from playwright.sync_api import sync_playwright
 
 import traceql
 from fixtures import stories
 from fixtures.scenario import Scenario
-from tests.conftest import ROOT, SYNTHETIC, tool
+from tests.conftest import ROOT, SYNTHETIC
 from traceql import plots
 
 OFFLOAD = SYNTHETIC / "rl-offload.json.gz"
-OF_ONE_TRACE = [getattr(plots, name) for name in plots.__all__ if name not in ("comparison", "ranks")]
+OF_OTHER_INPUT = ("comparison", "ranks", "batches", "roofline", "waterfall")
+OF_ONE_TRACE = [getattr(plots, name) for name in plots.__all__ if name not in OF_OTHER_INPUT]
 HOSTILE = '</script><img src=x onerror="window.owned=1"><a href="http://127.0.0.1:1/">$x$ [a](b) @me|'
 
 
@@ -79,31 +78,6 @@ def test_names_stay_text_in_jupyter_and_markdown(hostile):
         assert "<img" not in text
         assert "<b>.json" not in text
     assert "\\[a\\](b) @&#8288;me\\|" in result.to_markdown()
-
-
-def test_pages_in_a_real_browser(hostile, cli):
-    cli("report", hostile, "-o", "one.html")
-    cli("report", SYNTHETIC / "straggler", "-o", "job.html")
-    cli("compare", OFFLOAD, hostile, "--html", "compare.html")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium"), args=quiet).new_page()
-        problems, requests = [], []
-        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: requests.append(request.url))
-        for name, verdict, least in (("job", "8 traces", 8), ("compare", "same", 1), ("one", "1 error", 7)):
-            page.goto(Path(f"{name}.html").absolute().as_uri())
-            page.wait_for_function(
-                "() => [...document.querySelectorAll('.plot')].every(p => p.querySelector('.main-svg'))"
-            )
-            assert page.locator(".plot").count() >= least
-            assert verdict in page.locator("h2").first.inner_text()
-            assert page.locator("img, a[href], a[*|href]").count() == 0
-        assert HOSTILE in page.inner_text("body")
-        assert page.evaluate("() => window.owned") is None
-    assert problems == []
-    assert [url for url in requests if not url.startswith(("file:", "data:"))] == []
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

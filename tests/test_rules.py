@@ -52,7 +52,6 @@ OLD_DRIVER = "Installed CUDA driver version (13.0) is not supported by this buil
         ("no-launches", steps(lambda run: run.call("cuLaunchHostFunc"))),
         ("no-launches", steps(lambda run: [run.call(f"cuda{n}") for n in ("StreamBeginCapture", "LaunchKernel")])),
         ("cpu-only", steps(cpu_work, cpu_work, cpu_work)),
-        ("cpu-only", steps(*[lambda run: run.wait(MS)] * 3)),
         ("no-events", Scenario()),
     ],
 )

@@ -22,7 +22,10 @@ def test_both_formats_give_the_same_frames_and_findings(story, tmp_path):
     for name in EVENT_FRAMES:
         assert getattr(chrome, name).equals(getattr(nsys, name)), name
         assert getattr(chrome, name).schema == getattr(nsys, name).schema
-    assert traceql.inspect(chrome).findings == traceql.inspect(nsys).findings
+    assert found(traceql.inspect(chrome)) == found(traceql.inspect(nsys))
+    assert [one.message for one in traceql.inspect(chrome).findings] == [
+        one.message for one in traceql.inspect(nsys).findings
+    ]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +161,7 @@ def test_processes_have_their_own_steps_and_correlations(tmp_path):
 def test_steps_command_marks_warm_up_and_outliers(cli, tmp_path):
     lengths = iter([30, 20, 10, 10, 10, 25, 10, 10, 10])
     path = loop([f"step {n}" for n in range(9)], lambda run: run.kernel(next(lengths) * MS)).write(tmp_path / "a.json")
-    rows = cli("steps", path).out.splitlines()[2:]
+    rows = cli("steps", path).out.splitlines()[-9:]
     assert [index for index, row in enumerate(rows) if row.endswith("warm-up")] == [0, 1]
     assert [index for index, row in enumerate(rows) if row.endswith("outlier")] == [5]
     assert "0-19" in cli("steps", stories.server("." * 20 + "w").write(tmp_path / "b.json")).out

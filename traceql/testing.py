@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from traceql.api.checking import check
 from traceql.api.comparison import compare
 from traceql.api.inspection import inspect
+from traceql.api.rules import explain
 from traceql.api.trace import Trace
+from traceql.model.errors import TraceError
 from traceql.model.settings import Settings
 from traceql.model.summary import FileError
 from traceql.model.wording import printable
@@ -28,7 +30,7 @@ def _failing_on_bad_input() -> Iterator[None]:
     __tracebackhide__ = True
     try:
         yield
-    except traceql.TraceError as error:
+    except TraceError as error:
         raise AssertionError(str(error)) from None
 
 

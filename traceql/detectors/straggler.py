@@ -4,7 +4,7 @@ A finding about a job. Collectives are matched across ranks by group, kind, size
 compared. The rank that arrives last has the shortest kernel, since it waits for no one. On the CPU, `gloo`'s count.
 
 A warning when one rank is last in 80% of ten or more matched collectives and that costs the others a tenth of their
-time. Sends and receives are left out, so pipeline stages do not trigger it. The message says which part of the step is
+time; or in every one of four or more, at twice that cost. Sends and receives are left out, so pipeline stages do not trigger it. The message says which part of the step is
 longer on that rank: look there for uneven input, a slow disk, a throttled GPU, or work that only this rank does.
 
 Evidence: `rank`, `pid`, `path`, `collectives`, `last`, `share`, `cost_ns`, `instead`, `estimated_speedup`.
@@ -36,11 +36,12 @@ def _check(job: Job) -> Iterator[Claim]:
     waits, limits = job.waits, job.limits
     for member, last in waits.last.items():
         matched, cost_ns = waits.matched[member], waits.cost_ns[member]
-        if matched < COLLECTIVES(limits) or last < SHARE(limits) * matched:
+        is_plain = last == matched >= 0.4 * COLLECTIVES(limits)
+        if not (is_plain or matched >= COLLECTIVES(limits)) or last < SHARE(limits) * matched:
             continue
         others = [other for other in waits.matched if other is not member]
         span_ns = int(median(other.detail.collective_span_ns for other in others))
-        if not span_ns or cost_ns < COST_SHARE(limits) * span_ns:
+        if not span_ns or cost_ns < COST_SHARE(limits) * span_ns * (1 if matched >= COLLECTIVES(limits) else 2):
             continue
         extra = {part: _per_step(member, part) - median(_per_step(o, part) for o in others) for part in _INSTEAD}
         part = max(extra, key=extra.__getitem__)

@@ -46,7 +46,7 @@ def is_export(path: Path) -> bool:
 def formats() -> list[Format]:
     packages = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg)
     declared = (importlib.import_module(f"{__package__}.{name}").FORMAT for name in packages)
-    return sorted(declared, key=lambda known: known.is_last_resort)
+    return sorted(declared, key=lambda known: (known.is_last_resort, not known.traits.has_timeline))
 
 
 def format_of(source: Source) -> Format:

@@ -60,8 +60,8 @@ class Explorer(NamedTuple):
 
     def _repr_html_(self) -> str:
         style = f"width:100%;height:{int(self.height)}px;border:0"
-        return f'<iframe title="traceql" sandbox="allow-scripts allow-downloads" style="{style}" '
-        f'srcdoc="{html.escape(self.page)}"></iframe>'
+        frame = f'<iframe title="traceql" sandbox="allow-scripts allow-downloads" style="{style}"'
+        return f'{frame} srcdoc="{html.escape(self.page)}"></iframe>'
 
 
 def inspection_page(report: Report, digests: list[Digest], load: Callable[[int], Analysis], steps: range | None) -> str:

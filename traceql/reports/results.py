@@ -170,8 +170,8 @@ def whatif_sections(report: WhatIfReport, *, brief: bool) -> list[Section]:
     ]
     menu = [Grid(("gain", step, "then held by", "change"), rows, text=(2, 3))] if rows else []
     ranks = f" of {report.ranks:,} ranks together" if report.ranks > 1 else ""
-    basis = f"{report.method.capitalize()} of "
-    f"{plural(report.steps, 'step') if report.steps else 'the whole window'}{ranks}."
+    replayed = plural(report.steps, "step") if report.steps else "the whole window"
+    basis = f"{report.method.capitalize()} of {replayed}{ranks}."
     path = [] if brief or not report.held_by else [path_grid(report.held_by)]
     warnings = [Card("note", "note:", text, in_full=False) for text in report.warnings]
     return [

@@ -8,7 +8,17 @@ _QUOTED = r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`"""
 _COMMENT = r"--[^\n]*|/\*.*?\*/"
 _DECIMAL = r"(?<![\w.])(?:\d+\.\d*|\.\d+)(?![\w.])"
 # By what the statement holds: how to write it instead.
-_ADVICE: dict[str, str] = {}
+_ADVICE = {
+    r"\basof\b(?!.*match_condition)": (
+        "write it as: a asof join b match_condition(a.start_ns >= b.start_ns) on a.pid = b.pid"
+    ),
+    r"function '(quantile|percentile)'|within group order": "write quantile_cont(x, 0.99) or quantile_disc(x, 0.99)",
+    r"function 'mode'": "group by that column, order by count(*) desc, and limit 1",
+    r"\blateral\b|\bdistinct on\b": (
+        "pick each group's row with: qualify row_number() over (partition by x order by y) = 1"
+    ),
+    r"\bsimilar to\b": "write regexp_like(name, 'pattern')",
+}
 
 
 def code_of(sql: str) -> str:

@@ -165,9 +165,8 @@ FORMULAS: dict[str, Formula] = {  # by the name after `aten::`
     "(add|sub|rsub|mul|div|pow|maximum|minimum|masked_fill|(threshold|gelu|silu|sigmoid|tanh)_backward)_?": _pointwise(
         1, inputs=2
     ),
-    "(neg|abs|exp|log|sqrt|rsqrt|reciprocal|sin|cos|tanh|sigmoid|relu|gelu|silu|clamp(_min|_max)?|native_dropout)_?": _pointwise(
-        1, inputs=1
-    ),
+    "(neg|abs|exp|log|sqrt|rsqrt|reciprocal|sin|cos|tanh)_?": _pointwise(1, inputs=1),
+    "(sigmoid|relu|gelu|silu|clamp(_min|_max)?|native_dropout)_?": _pointwise(1, inputs=1),
     "(addcmul|addcdiv|lerp|where)_?": _pointwise(2),
     "sum|mean|amax|amin|argmax|argmin|prod|norm|linalg_vector_norm|var|std": _reduction,
     "copy_": _copy,

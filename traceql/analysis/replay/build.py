@@ -13,6 +13,7 @@ _SYNCS = ("device_sync", "event_sync", "stream_sync")
 _MARKERS, _ENTERED = -1, -2  # as threads: the markers, and the start of the latest call
 _USUAL_DEPTH = 1024  # of the launch queue, where the trace never fills it
 _LEAST_DEPTH = 8
+_UNSEEN_WAIT_NS = 50_000
 
 
 def build_graph(process: TracedProcess, steps: pl.DataFrame) -> Graph:
@@ -85,6 +86,11 @@ class _Builder:
         own = self._latest.get(call.tid)
         over = [done for done in (*self._foreground.values(), *([own] if own else [])) if done.end <= call.start]
         previous = max(over)
+        if call.start - previous.end > _UNSEEN_WAIT_NS and (drained := self._waits.drained_at(call.start)):
+            # The host goes on just as the GPU runs dry, so it waited in a call that was not recorded.
+            previous = self._node(
+                Role.RETURN, drained.end, call.start, [Edge(previous.node), Edge(drained.node)], kind="wait"
+            )
         edges = [
             Edge(previous.node),
             *([Edge(own.node, min(call.start - own.end, 0))] if own and own != previous else []),

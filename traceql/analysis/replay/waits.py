@@ -9,6 +9,7 @@ from traceql.analysis.replay.events import Call, Events, Record, Stream
 SKEW_NS = 2_000  # between the host's clock and the GPU's
 _WAKES_WITHIN_NS = 15_000  # a stream goes on this soon after the event that it waited for
 _RECENT_EVENTS = 16
+_SAME_MOMENT_NS = 100
 
 
 class Done(NamedTuple):
@@ -66,6 +67,10 @@ class Waits:
         """The record that ended last by then, if that was a moment ago."""
         at = bisect_right(self._finished, Done(time + SKEW_NS / 2, 2**62))
         return self._finished[at - 1] if at and time - self._finished[at - 1].end <= within else None
+
+    def drained_at(self, time: float) -> Done | None:
+        """The last of all records so far, if it ended at that very moment."""
+        return self._finished[-1] if self._finished and 0 <= time - self._finished[-1].end <= _SAME_MOMENT_NS else None
 
     def before_return(self, call: Call, most_lag: float) -> list[Done]:
         """Also where the work was over already, since after a change it may not be."""

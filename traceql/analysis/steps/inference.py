@@ -20,7 +20,7 @@ _CANDIDATES = 12
 
 
 def infer_markers(activity: Activity) -> Markers | None:
-    found = _from_ranges(activity) or _from_kernels(activity)
+    found = _from_ranges(activity) or _from_tokens(activity) or _from_kernels(activity)
     return found and replace(found, inferred=True)
 
 
@@ -54,6 +54,20 @@ def _from_ranges(activity: Activity) -> Markers | None:
         if is_even and not _repeats_with_layers(activity, markers.passes):
             return opened_by(activity, own, encloses=inside[:-1].sum() >= _MOST * int(per_pass[:-1].sum()))
     return None
+
+
+def _from_tokens(activity: Activity) -> Markers | None:
+    """A decoding loop: each pass looks a token up, runs the model, and ends by choosing the next token."""
+    choices = intervals.outermost(
+        activity.ops.matching(host.SAMPLING_OP, columns=["name", "start_ns", "end_ns", "tid"])
+    )
+    if choices.height < _LEAST_SEQUENCES or activity.ops.has(host.BACKWARD_OP):
+        return None
+    lookups = activity.ops.matching(host.LOOKUP_OP)["start_ns"].drop_nulls().sort()
+    passes = choices.select("name", start_ns=END.shift(1, fill_value=lookups[0] if len(lookups) else 0), end_ns=END)
+    if not (intervals.count_in(lookups, passes) > 0).all():
+        return None
+    return Markers(passes, choices["name"][0], choices["tid"][0], choices)
 
 
 def _repeats_with_layers(activity: Activity, passes: pl.DataFrame) -> bool:

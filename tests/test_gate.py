@@ -1,0 +1,224 @@
+"""`check` and `compare` never pass by mistake, and no output replaces what is not its own."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import traceql
+from fixtures import stories
+from fixtures.scenario import MS, Scenario
+from tests.conftest import SYNTHETIC, found
+from traceql import testing
+from traceql.detectors import rule_named
+
+HEALTHY = SYNTHETIC / "healthy.json.gz"
+
+
+def loop(times_ms, rank=None, kernels=10):
+    run = Scenario(rank, None if rank is None else 3)
+    for step, ms in enumerate(times_ms):
+        with run.range(f"ProfilerStep#{step}"):
+            for _ in range(kernels):
+                run.kernel(round(ms * MS / kernels))
+    return run
+
+
+def job(directory):
+    return [loop([10] * 6, rank).write(Path(directory, f"rank{rank}.json")) for rank in range(3)]
+
+
+@pytest.mark.parametrize("command", [["check", "--junit"], ["check", "--save-baseline"], ["report", "-o"]])
+def test_a_forgotten_file_name_costs_no_trace(command, cli):
+    first, *others = job("job")
+    before = first.read_bytes()
+    assert (cli(*command, first, *others).code, first.read_bytes()) == (2, before)
+
+
+def test_an_output_replaces_only_its_own_kind(cli):
+    cli("check", "--save-baseline", "base.json", HEALTHY)
+    cli("export", HEALTHY, "-o", "export")
+    Path("notes.xml").write_text("<notes/>")
+    Path("empty.xml").touch()
+    codes = [
+        cli("check", "--junit", target, "export").code
+        for target in ("base.json", "notes.xml", "export/x.xml", "empty.xml", "empty.xml")
+    ]
+    assert codes == [2, 2, 2, 0, 0]
+    assert cli("check", "--junit", "empty.xml", "missing.json").code == 2
+    assert not Path("empty.xml").exists() or "<error" in Path("empty.xml").read_text()
+
+
+def test_the_cache_removes_only_its_own(monkeypatch):
+    foreign = Path(os.environ["TRACEQL_CACHE_DIR"], "v1", ".git")
+    foreign.mkdir(parents=True)
+    os.utime(foreign, (0, 0))
+    monkeypatch.setenv("TRACEQL_CACHE_MAX_MB", "0")
+    traceql.inspect(HEALTHY)
+    assert foreign.is_dir()
+
+
+def test_a_full_disk_and_a_retry(cli, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patched:
+        patched.setattr("polars.DataFrame.write_parquet", full)
+        outcome = cli("export", "--no-cache", HEALTHY, "-o", "export")
+    assert (outcome.code, "full" in outcome.err, cli("check", "export").code) == (2, True, 2)
+    assert cli("export", HEALTHY, "-o", "export").code == 0
+
+
+@pytest.mark.parametrize("content", ["Segmentation fault\n", "{}", "[]", "", '"dur": 1}, {"ph": "X"}]}'])
+def test_a_broken_rank_is_not_skipped(content, cli):
+    job("job")
+    Path("job/config.json").write_text('{"lr": 0.1}')
+    assert cli("check", "job").code == 0
+    Path("job/rank1.json").write_text(content)
+    assert cli("check", "job").code != 0
+
+
+def test_linked_directories_are_followed_once(cli):
+    job("job")
+    stories.idle_window().write(Path("elsewhere/more.json"))
+    Path("job/link").symlink_to("../elsewhere")
+    Path("elsewhere/back").symlink_to("../job")
+    outcome = cli("check", "--json", "job")
+    assert (outcome.code, len(outcome.json["traces"])) == (1, 4)
+
+
+def test_a_cost_that_comes_every_few_steps(cli):
+    before, after = (
+        loop([10, 10, 10, 10 + cost] * 5).write(Path(name, "a.json")) for name, cost in (("a", 0), ("b", 56))
+    )
+    assert traceql.compare(before, after).verdict == "slower"
+    cli("check", "--save-baseline", "base.json", before)
+    assert (
+        cli("check", "--baseline", "base.json", after).code,
+        cli("compare", "--max-slowdown", 10, before, after).code,
+    ) == (1, 1)
+    with pytest.raises(AssertionError):
+        testing.assert_not_slower(before, after)
+
+
+def test_traces_are_paired_by_name(cli):
+    for directory, stamp, small in (("a", 1700000000, 10), ("b", 1700009999, 90)):
+        for name, ms in (("small", small), ("large", 100)):
+            loop([ms] * 6).write(Path(directory, f"{name}.{stamp}.pt.trace.json"))
+    cli("check", "--save-baseline", "base.json", "a")
+    assert (cli("check", "--baseline", "base.json", "b").code, cli("compare", "--max-slowdown", 10, "a", "b").code) == (
+        1,
+        1,
+    )
+    next(Path("a").glob("small*")).unlink()
+    assert cli("check", "--baseline", "base.json", "a").code == 1
+
+
+def test_an_incomplete_capture_passes_no_comparison(cli):
+    whole = loop([10] * 9).write(Path("whole.json"))
+    Path("cut.json").write_bytes(whole.read_bytes()[:-3000])
+    outcome = cli("compare", "--max-slowdown", 50, whole, "cut.json")
+    assert (outcome.code, "incomplete" in outcome.out) == (1, True)
+
+
+def test_a_limit_holds_for_every_process(cli):
+    run = loop([10] * 20)
+    run.pid = run.tid = 200
+    run.now, run.device = 0, 1
+    for step in range(4):
+        with run.range(f"ProfilerStep#{step}"):
+            run.kernel(30 * MS)
+    assert [cli("check", "--max-step-ms", ms, run.write(Path("two.sqlite"))).code for ms in (20, 40)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[[tool.traceql]]\n",
+        "[traceql]\n",
+        "[tool.TraceQL]\n",
+        'tool = "traceql"',
+        f"[tool.traceql]\nmin-kernels = {10**30}",
+    ],
+)
+def test_settings_are_never_silently_off(text, cli):
+    Path("pyproject.toml").write_text(text)
+    assert cli("check", HEALTHY).code == 2
+
+
+def test_a_step_that_is_nowhere_and_a_baseline_of_no_steps(cli):
+    assert cli("check", "--step", "nothing", HEALTHY).code == 2
+    run = Scenario()
+    run.kernel(MS)
+    saved = cli("check", "--save-baseline", "base.json", run.write(Path("a.json")))
+    assert (saved.code, Path("base.json").exists()) == (1, False)
+
+
+def test_a_name_is_no_command_to_github(cli, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    run = Scenario()
+    run.kernel(MS, "##[error]forged")
+    path = run.write(Path("a.json"))
+    assert "##[" not in cli("check", "--forbid-kernel", "forged", path).out + cli("inspect", path).out
+
+
+def test_slices_and_exports_keep_what_was_lost(cli):
+    run = loop([10] * 6)
+    run.events = [one for one in run.events if one.category != "kernel" or not 20 * MS < one.start < 30 * MS]
+    trace = traceql.load(run.write(Path("a.json")))
+    assert not trace.slice(steps=range(1, 4)).complete
+    cli("export", "a.json", "--steps", "1-4", "-o", "part")
+    Path("cut.json").write_bytes(loop([10] * 6).write(Path("b.json")).read_bytes()[:-200])
+    cli("export", "cut.json", "--format", "perfetto", "-o", "view.json")
+    assert (cli("check", "part").code, cli("check", "view.json").code) == (1, 1)
+
+
+def test_a_rule_that_raises_keeps_the_others_and_fails_the_check(cli, monkeypatch):
+    monkeypatch.setitem(vars(rule_named("data-loader")), "process", lambda _: 1 / 0)
+    rules = [(rule, cause) for rule, _, cause in found(traceql.inspect(SYNTHETIC / "rl-offload.json.gz"))]
+    assert rules == [("data-loader", "rule-failed"), ("offload-dominated", "sleep-wake")]
+    assert not traceql.check(HEALTHY).passed
+
+
+def test_one_missing_file_among_loaded_traces():
+    result = traceql.inspect([traceql.load(HEALTHY), "missing.json"])
+    assert (len(result.traces), len(result.errors)) == (1, 1)
+    assert traceql.query(traceql.inspect(HEALTHY), "select count(*) from steps", step="cudaLaunchKernel").item() == 12
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(["empty", "cut", "replace", "remove", "lose", "slow"]),
+    st.integers(0, 2),
+    st.randoms(use_true_random=False),
+)
+def test_a_spoiled_job_never_passes(cli, how, rank, dice):
+    directory = Path(tempfile.mkdtemp(dir="."))
+    path, baseline = job(directory / "job")[rank], directory / "base.json"
+    assert cli("check", "--save-baseline", baseline, path.parent).code == 0
+    if how == "lose":
+        document = json.loads(path.read_text())
+        kernels = [event for event in document["traceEvents"] if event["cat"] == "kernel"]
+        count = dice.randint(6, 60)
+        lost = dice.choice([dice.sample(kernels, count), kernels[:count], kernels[-count:]])
+        path.write_text(
+            json.dumps(document | {"traceEvents": [one for one in document["traceEvents"] if one not in lost]})
+        )
+    elif how == "slow":
+        loop([12.5] * 6, rank).write(path)
+    elif how == "remove":
+        path.unlink()
+    else:
+        data = path.read_bytes()
+        path.write_bytes(
+            {
+                "empty": b"",
+                "cut": data[: dice.randrange(len(data) - 2)],
+                "replace": dice.choice([b"{}", b"Killed", b"\0" * 99]),
+            }[how]
+        )
+    assert cli("check", *(["--baseline", baseline] if how in ("slow", "remove") else []), path.parent).code != 0

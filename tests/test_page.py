@@ -1,0 +1,223 @@
+"""The page, in a real browser that can reach no network."""
+
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import traceql
+from fixtures import stories
+from fixtures.scenario import MS, US, Scenario
+from tests.conftest import CORPUS, SYNTHETIC, needs_corpus, tool
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+HOSTILE = '</script><img src=x onerror="window.owned=1"><a href="http://127.0.0.1:1/">$x$ {{ 7 * 7 }}'
+LONG_NAME = "void at::native::slowest_kernel<float, 128, some::very::long::template::argument>(float*, int)"
+# The opaque area of a lane's first row, as time.
+PAINTED = """(lane) => {
+  const view = document.querySelector("main:not([hidden])").explorer.timeline;
+  const { y } = view.shown.find((one) => one.row.lane === lane);
+  const { data } = view.canvas.getContext("2d").getImageData(170, y, view.width - 170, 16);
+  return data.reduce((sum, value, at) => sum + (at % 4 === 3 ? value / 255 : 0), 0) / (data.length / 4) * (view.to -
+  view.from);
+}"""
+VIEW = (
+    "() => { const { from, to } = document.querySelector('main:not([hidden])').explorer.timeline; return [from, to] }"
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def opened(browser):
+    page, problems = browser.new_page(viewport={"width": 1280, "height": 900}), []
+    page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+    page.on("pageerror", problems.append)
+    page.on(
+        "request",
+        lambda request: None if request.url.startswith(("file:", "data:", "blob:")) else problems.append(request.url),
+    )
+
+    def open_page(result, **options):
+        result.save_html("page.html", **options)
+        page.goto(Path("page.html").absolute().as_uri())
+        page.wait_for_selector("main[data-ready]")
+        return page
+
+    yield open_page
+    page.close()
+    assert problems == []
+
+
+def loop(steps=5):
+    run = Scenario()
+    for step in range(steps):
+        with run.range(f"ProfilerStep#{step}"):
+            run.pause("next_batch", 3 * MS)
+            with run.python("model.py(12): forward"), run.python("nn.Module: Block_0"):
+                for index in range(100):
+                    with run.op("aten::add"):
+                        run.kernel(20 * US + index, f"small_{index}")
+                with run.op("aten::mm"):
+                    run.kernel((2 if step == 3 else 1) * MS, LONG_NAME)
+    return traceql.inspect(run.write(Path("loop.json")))
+
+
+def settled(page):
+    page.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    return page.evaluate(VIEW)
+
+
+def test_find_the_slowest_kernel_of_a_step_and_what_launched_it(opened):
+    page = opened(loop())
+    assert page.title().startswith("loop.json")
+    assert page.locator("h3").first.inner_text() == "Fix first"
+    page.get_by_role("button", name="Slowest").click()
+    expect(page.locator(".step")).to_have_value("3")
+    page.get_by_role("tab", name="Kernel runs").click()
+    expect(page.locator(".count")).to_contain_text("101 rows")
+    page.locator(".rows tbody tr").first.press("Enter")
+    for fact in (LONG_NAME, "1.995 ms", "aten::mm", "Block", "model.py(12)"):
+        expect(page.locator(".details")).to_contain_text(fact)
+    view = settled(page)
+    page.wait_for_url(re.compile("event="))
+    page.reload()
+    expect(page.locator(".details")).to_contain_text(LONG_NAME)
+    assert settled(page) == pytest.approx(view, abs=1)
+    page.get_by_role("button", name="cudaLaunchKernel").click()
+    expect(page.locator(".details")).to_contain_text("ProfilerStep#3 > aten::mm")
+
+
+def test_zoom_pan_click_search_and_findings(opened):
+    page = opened(loop())
+    canvas = page.locator("canvas")
+    canvas.hover(position={"x": 700, "y": 60})
+    start, end = settled(page)
+    page.mouse.wheel(0, -500)
+    page.wait_for_function(f"() => {{ const [from, to] = ({VIEW})(); return to - from < {(end - start) / 2} }}")
+    for key, moves in (("d", 1), ("a", -1)):
+        before = settled(page)
+        canvas.press(key)
+        assert (settled(page)[0] - before[0]) * moves > 0
+    start, end = settled(page)
+    canvas.press("w")
+    assert settled(page)[1] - settled(page)[0] == pytest.approx(0.7 * (end - start))
+    canvas.press("s")
+    canvas.drag_to(canvas, source_position={"x": 800, "y": 60}, target_position={"x": 500, "y": 60})
+    assert settled(page)[0] > start
+    page.locator(".search").fill("slowest_kernel")
+    expect(page.locator(".found")).to_have_text("5 found")
+    page.locator(".search").press("Enter")
+    canvas.press("Escape")
+    expect(page.locator(".details")).to_be_empty()
+    y = page.evaluate(
+        "() => document.querySelector('main').explorer.timeline.shown.find((one) => one.row.lane.includes('stream')).y"
+    )
+    canvas.click(position={"x": 700, "y": y + 8})
+    expect(page.locator(".details")).to_contain_text(LONG_NAME)
+    canvas.press("ArrowLeft")
+    expect(page.locator(".details")).to_contain_text("small_99")
+    page.get_by_role("link", name="Show on the timeline").first.click()
+    expect(page.locator(".search")).to_have_value("")
+    start, end = settled(page)
+    assert end - start == pytest.approx(6 * MS, rel=0.05)
+    whole = page.evaluate(PAINTED, "GPU busy")
+    page.locator(".critical").check()
+    settled(page)
+    assert page.evaluate(PAINTED, "GPU busy") < whole / 2 < page.evaluate(PAINTED, "GPU 0, stream 7")
+
+
+def test_tables_sort_filter_and_show_every_row(opened):
+    page = opened(loop())
+    rows = page.locator(".rows tbody tr[tabindex]")
+    expect(rows.first).to_contain_text("slowest_kernel")
+    page.locator(".rows").evaluate("(box) => box.scrollTo(0, 1e6)")
+    expect(rows.last).to_contain_text("small_0")
+    for _ in range(2):
+        page.get_by_role("button", name="total", exact=True).click()
+    expect(rows.first).to_contain_text("small_0")
+    page.locator(".filter").fill("SMALL_42")
+    expect(rows).to_have_count(1)
+    for tab, fact in (("Operators", "aten::add"), ("Modules", "Block"), ("Functions", "model.py")):
+        page.get_by_role("tab", name=tab).click()
+        rows.first.click()
+        expect(page.locator(".details")).to_contain_text(fact)
+    page.get_by_role("tab", name="Steps").click()
+    rows.nth(1).click()
+    expect(page.locator(".step")).to_have_value("1")
+
+
+@needs_corpus
+def test_painted_time_is_busy_time(opened):
+    result = traceql.inspect(CORPUS / "torch/ddp-nccl.json.gz")
+    page = opened(result)
+    page.locator(".step").select_option("")
+    settled(page)
+    assert page.evaluate(PAINTED, "GPU busy") == pytest.approx(result.traces[0].gpu_busy_ns, rel=0.02)
+
+
+def test_a_page_holds_the_steps_that_are_asked_for(opened):
+    page = opened(loop(), steps=range(1, 3))
+    assert page.locator(".step option").count() == 3
+    expect(page.locator(".held")).to_contain_text("steps 1-2")
+
+
+def test_a_job_links_to_its_ranks(opened):
+    page = opened(traceql.inspect(SYNTHETIC / "straggler"))
+    assert page.locator("#traces a").count() == 8
+    assert "all ranks together" not in page.locator("#overview").inner_text()
+    expect(page.locator("#overview .plot .main-svg").first).to_be_visible()
+    assert page.locator(".plot").first.evaluate("(plot) => plot.data[0].text[5][0]") == "rank 5"
+    assert (
+        page.locator(".modebar-btn").evaluate_all(
+            "(all) => all.filter((one) => /share|cloud|studio/i.test(one.outerHTML)).length"
+        )
+        == 0
+    )
+    page.locator(".pair").get_by_role("link", name="rank 5").click()
+    expect(page.locator("main:not([hidden]) h2")).to_contain_text("rank5")
+    expect(page.locator("main:not([hidden]) canvas")).to_be_visible()
+    page.get_by_role("link", name="All traces").click()
+    expect(page.locator("#overview")).to_be_visible()
+
+
+def test_text_stays_text_in_both_themes_and_on_a_tablet(opened):
+    run = stories.rl(offload=True)
+    run.events = [
+        one._replace(name=HOSTILE) if one.name in ("flash_fwd_kernel", "actor_train") else one for one in run.events
+    ]
+    path = run.write(Path("<b>.json"))
+    for result in (traceql.compare(SYNTHETIC / "rl-offload.json.gz", path), traceql.inspect(path)):
+        page = opened(result)
+        expect(page.locator(".plot").last.locator(".main-svg").first).to_be_visible()
+        assert (page.locator("img, a[href^=http]").count(), page.evaluate("() => window.owned")) == (0, None)
+    page.locator(".search").fill("onerror")
+    page.locator(".search").press("Enter")
+    expect(page.locator(".details")).to_contain_text(HOSTILE)
+    page.set_viewport_size({"width": 768, "height": 1024})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 768")
+    page.locator("#theme").click()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(22, 24, 29)")
+
+
+@pytest.mark.parametrize("name", ["idle-window.sqlite", "rl-offload.log"])
+def test_sparse_input(name, opened):
+    page = opened(traceql.inspect(SYNTHETIC / name))
+    expect(page.locator(".rows tbody tr").first).to_be_visible()
+    assert page.locator("canvas").is_visible() == name.endswith("sqlite")
+
+
+def test_the_explorer_works_in_a_notebooks_frame(opened):
+    result = loop()
+    page = opened(result)
+    Path("cell.html").write_text(result.explore()._repr_html_())
+    page.goto(Path("cell.html").absolute().as_uri())
+    frame = page.frame_locator("iframe")
+    frame.get_by_role("link", name="Show on the timeline").first.click()
+    frame.locator(".rows tbody tr").first.click()
+    expect(frame.locator(".details")).to_contain_text(LONG_NAME)
