@@ -28,7 +28,8 @@ recipes: .venv/.dev nsys
 	$(BIN)/pytest -v tests/test_recipes.py
 
 fuzz: .venv/.dev
-	$(BIN)/python -m tests.fuzzing $(or $(CASES),100000)
+	$(BIN)/python -m tests.fuzzing traces $(or $(CASES),100000)
+	for kind in logs xla ascend rocprof rocprofv3; do $(BIN)/python -m tests.fuzzing $$kind $(or $(CASES),20000) || exit; done
 
 bench: .venv/.base nsys
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,4 +1,4 @@
-"""Seeded fuzzing of both readers: `python -m tests.fuzzing [CASES [FIRST_SEED]]`.
+"""Seeded fuzzing: `python -m tests.fuzzing KIND CASES [FIRST_SEED]`, where KIND is traces, logs or another format.
 
 Valid JSON must read as the standard library reads it. A cut or flipped file must give a result or a TraceError, and a
 cut one must never be called complete.
@@ -9,12 +9,13 @@ import json
 import random
 import sys
 import tempfile
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
 import traceql
-from fixtures import stories
+from fixtures import formats, stories
 from traceql.readers import read
 from traceql.readers.chrome import chunks
 
@@ -64,7 +65,7 @@ def against_the_standard_parser(dice, path, _):
     assert not recording.meta.damage
 
 
-def damaged(dice, path, originals):
+def damaged(dice, path, originals, *, cut_shows=True):
     data, is_cut = bytearray(dice.choice(originals)), dice.random() < 0.35
     if is_cut:
         del data[dice.randrange(len(data) - 1) :]
@@ -77,34 +78,48 @@ def damaged(dice, path, originals):
         recording = read(str(path))
     except traceql.TraceError:
         return
-    assert recording.meta.damage or not is_cut
-    if dice.random() < 0.1:  # analysis takes most of the time
+    assert recording.meta.damage or not (is_cut and cut_shows)
+    if dice.random() < 0.04:  # analysis takes most of the time
         result = traceql.inspect(path, cache=False)
         assert min(result.traces[0].steps.breakdown_ns.values()) >= 0
-        assert repr(result)
+        assert "rule-failed" not in repr(result)
+        for name in ("api_calls", "operators", "critical_path"):
+            result.table(name)
+        with suppress(traceql.TraceError):
+            assert traceql.whatif(path, graphs=True, overlap=True, cache=False).after_ns >= 0
 
 
-def run(seeds, directory):
+def originals_of(kind, directory):
+    if kind == "traces":
+        story = stories.job_rank(1, 2, late_rank=1, steps=3)
+        return [story.write(directory / name).read_bytes() for name in ("a.json", "a.json.gz", "a.sqlite")]
+    return [text.encode() for text in (formats.LOGS.values() if kind == "logs" else [formats.TRACES[kind]()])]
+
+
+def run(seeds, directory, kind="traces"):
     """The seeds that failed, each with its error."""
-    story = stories.job_rank(1, 2, late_rank=1, steps=3)
-    originals = [story.write(directory / name).read_bytes() for name in ("a.json", "a.json.gz", "a.sqlite")]
-    failures = []
+    originals, failures = originals_of(kind, directory), []
     for seed in seeds:
         dice = random.Random(seed)
         try:
-            with mock.patch.object(chunks, "CHUNK_BYTES", dice.choice([1, 40, 300, 1 << 20])):
-                (damaged if seed % 2 else against_the_standard_parser)(dice, directory / "case", originals)
+            with mock.patch.object(
+                chunks, "CHUNK_BYTES", dice.choice([1, 40, 300, 1 << 20]) if kind == "traces" else 1 << 20
+            ):
+                if kind == "traces" and seed % 2 == 0:
+                    against_the_standard_parser(dice, directory / "case", originals)
+                else:  # a log has no end by which a cut could be told
+                    damaged(dice, directory / "case", originals, cut_shows=kind != "logs")
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             failures.append((seed, repr(error)[:300]))
-            print(*failures[-1], flush=True)
+            print(kind, *failures[-1], flush=True)
     return failures
 
 
 if __name__ == "__main__":
-    cases, first = (int(number) for number in (*sys.argv[1:], *("100000", "0")[len(sys.argv) - 1 :]))
+    kind, cases, first = sys.argv[1], int(sys.argv[2]), int([*sys.argv[3:], 0][0])
     with tempfile.TemporaryDirectory() as scratch:
-        failed = run(range(first, first + cases), Path(scratch))
-    print(f"{cases:,} cases, {len(failed)} failed")
+        failed = run(range(first, first + cases), Path(scratch), kind)
+    print(f"{kind}: {cases:,} cases, {len(failed)} failed")
     sys.exit(bool(failed))

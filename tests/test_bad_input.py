@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 import traceql
-from fixtures import stories
+from fixtures import formats, stories
 from fixtures.scenario import MS
 from tests import fuzzing
 from tests.conftest import TRACEQL, finding, found, spawn
@@ -233,5 +233,6 @@ def test_nsys_that_hangs_or_is_too_old(script, said, cli, tmp_path, monkeypatch)
     assert (outcome.code, said in outcome.err) == (2, True)
 
 
-def test_fuzzing(tmp_path):
-    assert fuzzing.run(range(400), tmp_path) == []
+@pytest.mark.parametrize("kind", ["traces", "logs", *formats.TRACES])
+def test_fuzzing(kind, tmp_path):
+    assert fuzzing.run(range(300 if kind == "traces" else 100), tmp_path, kind) == []

@@ -194,7 +194,7 @@ TRACKERS = {
     "for step in range(8):\n"
     "    with ProfilingContext('a', step, [WandbSink()]), ProfilingContext('b', None, [WandbSink()]): pass\n"
     "    is_kept = run.step <= step; wandb.log({'loss': step}, step=step)\n"
-    "print(is_kept, run.summary['loss']); run.finish()",
+    "wandb.log({}); print(is_kept, run.summary['loss']); run.finish()",
     "mlflow": "import mlflow; mlflow.set_tracking_uri('./runs'); run = mlflow.start_run()\n"
     "with ProfilingContext('T.gen', 7, [MlflowSink()]): pass\n"
     "(metric,) = mlflow.MlflowClient().get_metric_history(run.info.run_id, 'profiling/T.gen')\n"

@@ -93,7 +93,7 @@ def test_the_fix_knows_that_the_loader_has_workers():
 def test_lightning_without_a_schedule():
     run(MODEL + LIGHTNING)
     steps = traceql.inspect(next(Path("out").glob("*.json"))).steps
-    assert (steps.height, steps["data_ns"].min() > 0.19e9, steps["outlier"][-1]) == (6, True, False)
+    assert (steps.height, steps["data_ns"].min() > 0.19e9, steps["data_ns"].max() < 0.39e9) == (6, True, True)
 
 
 def test_a_slow_rank_under_gloo(cli):

@@ -116,6 +116,8 @@ def innermost(rows: pl.DataFrame, times: pl.Series) -> pl.DataFrame:
 def enclosing(ordered: pl.DataFrame) -> pl.Series:
     """For rows as `outer_first` sorts them, the nearest earlier row that ends no sooner; found by pointer jumping."""
     previous = pl.int_range(ordered.height, dtype=pl.UInt32, eager=True).shift(1)
+    has_one = ordered.select(END <= END.cum_max().shift(1)).to_series().fill_null(False)
+    previous = previous.zip_with(has_one, previous.clear(1))
     return _climb(previous, ordered["end_ns"] - 1, ordered["end_ns"], None)
 
 

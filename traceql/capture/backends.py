@@ -33,7 +33,10 @@ def applicable(options: Options) -> Options:
     if not (runtime.under_nsys() or options.backend == "nsys"):
         return options
     torch = runtime.loaded_torch()
-    reasons = dict.fromkeys(("with_stack", "profile_memory"), "use backend=torch for it")
+    reasons = {
+        "with_stack": "use backend=torch for it",
+        "profile_memory": "use backend=torch, or give nsys --cuda-memory-usage=true for the driver's allocations",
+    }
     if torch and not torch.version.cuda:
         reasons |= dict.fromkeys(("record_shapes", "with_flops"), "emit_nvtx needs a CUDA build of torch")
     off: dict[str, Any] = {name: False for name in reasons if getattr(options, name)}

@@ -37,6 +37,7 @@ from traceql.analysis.steps.traced import TracedProcess
 from traceql.detectors._rule import Claim, Rule, Scope, Stage, speedup
 from traceql.model.thresholds import Threshold
 from traceql.model.wording import duration, percent, plural, shorten
+from traceql.vocabulary import host
 
 SHARE = Threshold("gpu-idle-share", 0.5, "Share of the steady step in which the GPU is starved")
 LEAST_MS = Threshold("gpu-idle-ms", 1, "The least starved time worth a finding", "amount")
@@ -65,6 +66,8 @@ _DOING = {
 def _check(scope: Scope) -> Iterator[Claim]:
     process, idle_ns = scope.traced, int(scope.windows["gpu_idle_ns"].sum())
     least_ns = max(SHARE(scope.limits) * scope.total_ns, LEAST_MS(scope.limits) * 1e6, 1)
+    if process and process.has_steps and not len(process.activity.launches) and not process.activity.has_launched_work:
+        yield from _recompiling(scope, process, least_ns)
     # Missing records look like an idle GPU.
     if process is None or idle_ns < least_ns or not process.activity.has_launched_work or not scope.is_complete:
         return
@@ -92,6 +95,21 @@ def _check(scope: Scope) -> Iterator[Claim]:
         remedy=None if is_once else claim.remedy,
         assumption=None if is_once else claim.assumption,
     )
+
+
+def _recompiling(scope: Scope, process: TracedProcess, least_ns: float) -> Iterator[Claim]:
+    """The one cause that needs no GPU to be seen."""
+    compiling = intervals.union(process.activity.annotations(host.COMPILATION))
+    spent = intervals.covered(compiling, scope.windows)
+    if (spent > 0).sum() > 1 and (spent_ns := int(spent.sum())) >= least_ns:
+        yield Claim(
+            cause="compilation",
+            message=f"The host is {_DOING['compilation']}, for {scope.amount(spent_ns)}.",
+            evidence={"share": spent_ns / scope.total_ns, "estimated_speedup": speedup(scope.total_ns, spent_ns)},
+            fix=_FIXES["compilation"],
+            at_stake_ns=spent_ns,
+            estimate=speedup(scope.total_ns, spent_ns),
+        )
 
 
 def _diagnose(scope: Scope, process: TracedProcess, gaps: pl.DataFrame) -> Claim:

@@ -65,7 +65,10 @@ def _findings(report: Report, *, brief: bool) -> Iterator[Section]:
     """Errors, then the three findings that gain most, then the rest."""
     shared = phrases.findings_of(report)
     errors = [one for one in shared if one.finding.severity == "error"]
-    gainful = (one for one in shared if one.finding.severity != "error" and _gain(one) >= WORTH_FIXING)
+    gainful = [one for one in shared if one.finding.severity != "error" and _gain(one) >= WORTH_FIXING]
+    if any(finding.predicted_speedup for finding in report.findings):
+        # The ranks' collectives are then long from waiting, and faster ones would gain nothing.
+        gainful = [one for one in gainful if "communication_ns" not in one.finding.evidence]
     # A job's own finding goes first, since it explains what its ranks see.
     first = sorted(gainful, key=lambda one: (bool(one.who) and len(report.traces) > 1, -_gain(one)))[:_IN_FULL]
     rest = [one for one in shared if one not in errors and one not in first]
@@ -80,7 +83,7 @@ def _findings(report: Report, *, brief: bool) -> Iterator[Section]:
     )
     room -= len(errors)
     yield Section("Fix first", [_card(one, in_full=at < max(room, 1), place=at + 1) for at, one in enumerate(first)])
-    room -= len(first)
+    room = 0 if brief and first and len(report.traces) > 1 else room - len(first)
     # A note that promises little, or that is about the job's other files, needs no more than a line of a screen.
     cards = [
         _card(

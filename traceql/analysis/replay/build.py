@@ -72,10 +72,11 @@ class _Builder:
     def _is_slow(self, call: Call) -> bool:
         return call.end - call.start > 3 * self._usual.launch + SKEW_NS
 
-    def _node(self, role: Role, start: float, end: float, edges: list[Edge], **fields: object) -> Done:
+    def _node(
+        self, role: Role, start: float, end: float, edges: list[Edge], kind: str = "host", name: str | None = None
+    ) -> Done:
         """It costs what is left between its last edge and `end`."""
-        node = Node(role, self._step, start, end, edges, cost=end - start, **fields)  # type: ignore[arg-type]
-        return Done(end, self.graph.add(node))
+        return Done(end, self.graph.add(Node(role, self._step, start, end, edges, end - start, 0, kind, name)))
 
     def _add(self, call: Call) -> None:
         if call.kind == "backlog":
@@ -158,27 +159,37 @@ class _Builder:
         if start >= self._begin.end and (previous is None or previous.end < self._begin.end):
             after.append(self._begin)
 
-        def edges_to(sources: list[Done]) -> list[tuple[float, Edge]]:
-            delays = [(issue, usual.latency, "launch"), *((done, usual.between, "wait") for done in sources)]
-            return [
-                (done.end + delay, Edge(done.node, min(delay, start - done.end), kind)) for done, delay, kind in delays
-            ]
-
-        timed = edges_to(after)
-        if start - max(ready for ready, _ in timed) > max(usual.latency, 2 * SKEW_NS) and (
-            other := waits.just_before(start)
-        ):
-            timed = edges_to([*after, other] if other not in after and other.end > issue.end else after)
-        ready, binding = max(timed)
-        excess, edges = max(start - ready, 0), [edge for _, edge in timed]
+        ready, binding = issue.end + usual.latency, 0
+        edges = [Edge(issue.node, min(usual.latency, start - issue.end), "launch")]
+        latest = max(after).end + usual.between if after else ready
+        is_late = start - max(ready, latest) > max(usual.latency, 2 * SKEW_NS)
+        if is_late and (other := waits.just_before(start)) and other not in after and other.end > issue.end:
+            after.append(other)
+        for end, source in after:
+            if end + usual.between >= ready:
+                ready, binding = end + usual.between, len(edges)
+            edges.append(Edge(source, min(usual.between, start - end)))
+        excess = max(start - ready, 0)
         if 0 < excess <= usual.most_latency:  # ordinary jitter belongs to the edge that was the last
-            edges[edges.index(binding)], excess = binding._replace(delay=binding.delay + excess), 0
-        done = self._node(
-            Role.RECORD, start, record.end, edges, hold=excess, kind=record.kind, row=record.row, stream=record.stream
+            last = edges[binding]
+            edges[binding], excess = Edge(last.source, last.delay + excess, last.kind), 0
+        node = Node(
+            Role.RECORD,
+            self._step,
+            start,
+            record.end,
+            edges,
+            record.end - start,
+            excess,
+            record.kind,
+            None,
+            record.row,
+            record.stream,
         )
+        done = Done(record.end, self.graph.add(node))
         waits.note_record(call.tid, record.stream, done)
         if (record.extends_step or self._ends_with_copies) and record.end <= self._step_ends[self._step]:
-            latest = self._work[self._step].get(record.stream)
-            if latest is None or self.graph.nodes[latest].end <= record.end:
+            so_far = self._work[self._step].get(record.stream)
+            if so_far is None or self.graph.nodes[so_far].end <= record.end:
                 self._work[self._step][record.stream] = done.node
         return done

@@ -100,12 +100,7 @@ def _scale_records(process: TracedProcess, graph: Graph, plan: Plan, change: Cha
 
 
 def _times_of(graph: Graph, roles: tuple[Role, ...]) -> pl.DataFrame:
-    rows = [
-        (index, round(node.start), round(node.end), node.role)
-        for index, node in enumerate(graph.nodes)
-        if node.role in roles
-    ]
-    return pl.DataFrame(rows, dict.fromkeys(("node", "start_ns", "end_ns", "role"), pl.Int64), orient="row")
+    return graph.times.filter(pl.col("role").is_in(list(map(int, roles))))
 
 
 def _shorten_host(
@@ -122,7 +117,7 @@ def _shorten_host(
             .then(left)
             .otherwise(intervals.covered(intervals.subtract(stays, removed), spans))
         )
-    for index, cost in spans.select("node", left=left).rows():
+    for index, cost in spans.select("node", left=left).filter(spans.select(left < LENGTH).to_series()).rows():
         plan.costs[index] = min(plan.costs[index], cost)
 
 

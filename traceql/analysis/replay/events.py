@@ -1,10 +1,10 @@
 """The calls, records and synchronisations of the steps that are replayed, as plain rows."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import polars as pl
+from msgspec import Struct
 
 from traceql.analysis import intervals
 from traceql.analysis.intervals import END, LENGTH, START
@@ -27,7 +27,7 @@ _CALL_KINDS = {
 }
 
 
-class Record(NamedTuple):
+class Record(Struct, gc=False):
     row: int
     start: int
     end: int
@@ -46,15 +46,14 @@ class Sync(NamedTuple):
     event_correlation: int | None
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct, gc=False):
     start: int
     end: int
     tid: int | None
     name: str
     kind: str  # a key of `_CALL_KINDS`, `launch`, `marker` or `backlog`
     correlation: int | None = None
-    records: list[Record] = field(default_factory=list)
+    records: list[Record] = []
 
 
 class Usual(NamedTuple):

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cached_property
+
+import polars as pl
+from msgspec import Struct
 
 
 class Role(IntEnum):
@@ -15,7 +18,7 @@ class Role(IntEnum):
     STEP_END = 6
 
 
-class Edge(NamedTuple):
+class Edge(Struct, frozen=True, order=True, gc=False):
     """From the end of `source`. A negative delay is an overlap, and shrinks with the source."""
 
     source: int
@@ -23,8 +26,7 @@ class Edge(NamedTuple):
     kind: str = "wait"
 
 
-@dataclass(slots=True)
-class Node:
+class Node(Struct, gc=False):
     role: Role
     step: int
     start: float  # as recorded
@@ -49,3 +51,13 @@ class Graph:
     def add(self, node: Node) -> int:
         self.nodes.append(node)
         return len(self.nodes) - 1
+
+    @cached_property
+    def times(self) -> pl.DataFrame:
+        """Each `node` with its `role`, as recorded."""
+        nodes = self.nodes
+        columns = {"start_ns": [node.start for node in nodes], "end_ns": [node.end for node in nodes]}
+        rows = pl.DataFrame(columns, dict.fromkeys(columns, pl.Float64)).select(pl.all().round().cast(pl.Int64))
+        return rows.with_columns(role=pl.Series([int(node.role) for node in nodes], dtype=pl.Int64)).with_row_index(
+            "node"
+        )

@@ -11,20 +11,26 @@ from traceql.analysis.kernel_names import label
 from traceql.analysis.replay.build import build_graph
 from traceql.analysis.replay.changes import Change, plan_for
 from traceql.analysis.replay.graph import Graph, Role
-from traceql.analysis.replay.run import Plan, Run
+from traceql.analysis.replay.run import Piece, Plan, Run
 from traceql.analysis.steps.host_time import doing_at
 from traceql.analysis.steps.process import cycle_of, usual_ns
 from traceql.analysis.steps.traced import TracedProcess
 from traceql.model.names import renamed
 from traceql.model.summary import Holder
 
-_RECORDS, _LEAST_STEPS, _MOST_STEPS = 5_000, 3, 12  # as many steps as hold that many records, within these bounds
+_RECORDS, _LEAST_STEPS, _MOST_STEPS = 3_000, 3, 12  # as many steps as hold that many records, within these bounds
 _MOST_CANDIDATES = 200
 _AFFORDABLE_RECORDS = 30_000
-_NAMES = 3
+_NAMES, _NAMED_PIECES = 3, 200
 _DELAYS = {Role.RECORD: "between records", Role.EARLIER: "earlier work", Role.ISSUE: "full launch queue"}
 _made: "WeakKeyDictionary[TracedProcess, dict[tuple[int, int], Replay | None]]" = WeakKeyDictionary()
 _PATH = {"step": pl.Int64, "kind": pl.String, "start_ns": pl.Int64, "end_ns": pl.Int64, "row": pl.UInt32}
+
+
+def _delay_name(piece: Piece) -> str | None:
+    if piece.kind == "launch":
+        return "launch latency"
+    return "unexplained wait" if piece.node.hold else _DELAYS.get(piece.node.role, piece.node.name)
 
 
 class Prediction(NamedTuple):
@@ -145,26 +151,28 @@ class Replay:
         after = self.predict(change).after_ns
         return self.before_ns / after if after >= 1 else None
 
-    def critical_path(self, run: Run) -> pl.DataFrame:
-        """Rows of `step`, `kind`, `name`, `start_ns` and `end_ns`."""
-        numbers, rows = self.window["step"].to_list(), []
-        for position in self._read:
-            for _, kind, start, end, node, is_own in reversed(list(run.path(position))):
-                is_host, row = node.role == Role.HOST, node.row if is_own else None
-                name = node.name if is_own else "launch latency" if kind == "launch" else _DELAYS.get(node.role)
-                name = "unexplained wait" if not is_own and kind == "wait" and end - start >= node.hold > 0 else name
-                rows.append(
-                    (
-                        numbers[position],
-                        kind,
-                        round(start),
-                        round(end),
-                        row,
-                        name,
-                        round((node.start + node.end) / 2) if is_host else None,
-                    )
-                )
-        path = pl.DataFrame(rows, _PATH | {"name": pl.String, "at": pl.Int64}, orient="row").filter(END > START)
+    def critical_path(self, run: Run, named: int | None = None) -> pl.DataFrame:
+        """Rows of `step`, `kind`, `name` and times. With `named`, only that many of the host's longest get a name."""
+        numbers, pieces = (
+            self.window["step"].to_list(),
+            [piece for at in self._read for piece in list(run.path(at))[::-1]],
+        )
+        columns = {
+            "step": [numbers[piece.step] for piece in pieces],
+            "kind": [piece.kind for piece in pieces],
+            "start_ns": [round(piece.start) for piece in pieces],
+            "end_ns": [round(piece.end) for piece in pieces],
+            "row": [piece.node.row if piece.is_own else None for piece in pieces],
+            "name": [piece.node.name if piece.is_own else _delay_name(piece) for piece in pieces],
+            "at": [
+                round((piece.node.start + piece.node.end) / 2) if piece.node.role == Role.HOST else None
+                for piece in pieces
+            ],
+        }
+        path = pl.DataFrame(columns, _PATH | {"name": pl.String, "at": pl.Int64}).filter(END > START)
+        if named:
+            length = pl.when(pl.col("at").is_not_null()).then(END - START)
+            path = path.with_columns(at=pl.when(length.rank("ordinal", descending=True) <= named).then("at"))
         doing = doing_at(self.process, path["at"].drop_nulls())
         work = doing.select(
             pl.coalesce("range", "api_call", "operator", "python", pl.lit("unmarked host code"))
@@ -175,7 +183,7 @@ class Replay:
 
     def holders(self, run: Run) -> list[Holder]:
         """Each kind on the critical path, the largest first, with the names that hold most."""
-        totals = self.critical_path(run).group_by("kind", "name").agg(total=pl.sum("duration_ns"))
+        totals = self.critical_path(run, _NAMED_PIECES).group_by("kind", "name").agg(total=pl.sum("duration_ns"))
         totals = totals.sort("total", "name", descending=[True, False]).with_columns(
             share=pl.col("total") / pl.sum("total")
         )

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from traceql.analysis.replay.graph import Edge, Graph, Node, Role
 
 
@@ -20,7 +22,7 @@ class Plan(NamedTuple):
         return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes])
 
 
-class Piece(NamedTuple):
+class Piece(Struct, gc=False):
     step: int
     kind: str
     start: float
@@ -42,7 +44,7 @@ class Run:
         for index in range(len(ends), len(nodes) if stop is None else stop):
             ready, binding = 0.0, None
             for edge in edges[index]:
-                source, delay, _ = edge
+                source, delay = edge.source, edge.delay
                 if delay < 0 and (recorded := nodes[source].cost) and nodes[source].role:
                     delay *= costs[source] / recorded
                 if binding is None or ends[source] + delay > ready:

@@ -57,6 +57,8 @@ class Waits:
     def before_record(self, call: Call, record: Record) -> list[Done]:
         """An event wait with no record of its streams is taken to hold up the thread's next launch."""
         awaited = self._pending.pop(record.stream[1], [])
+        if not awaited and call.tid not in self._unplaced:
+            return awaited
         for streams in self._unplaced.pop(call.tid, ()):
             others = (done for stream, done in streams.items() if stream != record.stream and done not in awaited)
             over = [done for done in others if done.end <= record.start + SKEW_NS]

@@ -71,7 +71,11 @@ def _cycle(times: Sequence[float], ratio: float) -> int | None:
             returned, either = sum(a and b for a, b in pairs), sum(a or b for a, b in pairs)
             # One return alone could be chance, unless the cost is large and the same both times.
             last, before = times[slow[-1]], times[max(slow[-1] - period, 0)]
-            is_sure = returned > 1 or (excess > middle and max(last, before) < ratio * min(last, before))
+            is_sure = returned > 1 or (
+                excess > middle
+                and max(last, before) < ratio * min(last, before)
+                and slow[-1] - period >= opening * (opening > 1)
+            )
             is_whole = 2 * period <= len(times) + 1 and not all(is_slow[-period:])
             if period > 1 and returned and is_whole and is_sure and returned >= 0.75 * either:
                 return period

@@ -195,5 +195,5 @@ document.getElementById("theme").onclick = () => {
   dataset.theme = (dataset.theme ? dataset.theme === "dark" : prefersDark.matches) ? "light" : "dark";
   repaint();
 };
-addEventListener("hashchange", () => route(location.hash));
+addEventListener("hashchange", (event) => route(new URL(event.newURL).hash));
 route(location.hash);
