@@ -1,23 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NSYS := .tools/nsys/nsight-compute-2026.1.0/host/target-linux-x64/nsys
+BIOME := .tools/biome/bin/biome
 export PATH := $(PATH):$(abspath $(dir $(NSYS)))
 
-.PHONY: demo test lint notebooks recipes fuzz bench docs snapshots fixtures nsys
+.PHONY: demo quick test lint notebooks recipes fuzz bench docs snapshots fixtures nsys
 
 demo: .venv/.base
 	$(BIN)/traceql inspect fixtures/synthetic/idle-window.sqlite fixtures/synthetic/rl-offload.json.gz
 	@echo
-	$(BIN)/traceql compare fixtures/synthetic/rl-offload.json.gz fixtures/synthetic/rl-resident.json.gz
+	$(BIN)/traceql whatif fixtures/synthetic/rl-offload.json.gz --without offload --faster gemm=2
+
+quick: .venv/.dev
+	$(BIN)/pytest -q -n 2 $(patsubst %,tests/test_%.py,snapshots steps formats timers sql public_surface)
 
 test: .venv/.dev nsys
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist worksteal
 
-lint: .venv/.dev
+lint: .venv/.dev $(BIOME)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIOME) ci --error-on-warnings
 
 notebooks: .venv/.notebook
 	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None --LabApp.extension_manager=readonly \
@@ -25,13 +30,13 @@ notebooks: .venv/.notebook
 		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks/1-tour.ipynb
 
 recipes: .venv/.dev nsys
-	$(BIN)/pytest -v tests/test_recipes.py
+	$(BIN)/pytest -vs tests/test_recipes.py
 
 fuzz: .venv/.dev
 	$(BIN)/python -m tests.fuzzing traces $(or $(CASES),100000)
 	for kind in logs xla ascend rocprof rocprofv3; do $(BIN)/python -m tests.fuzzing $$kind $(or $(CASES),20000) || exit; done
 
-bench: .venv/.base nsys
+bench: .venv/.dev nsys
 	$(BIN)/python -m benchmarks $(ONLY)
 
 docs: .venv/.base
@@ -48,6 +53,9 @@ fixtures: .venv/.dev nsys
 nsys:
 	@command -v nsys >/dev/null || test -n "$$TRACEQL_NSYS" || ! command -v micromamba >/dev/null || \
 		micromamba create -q -y -p $(abspath .tools/nsys) -c conda-forge --no-deps nsight-compute=2026.1.0.9 || true
+
+$(BIOME):
+	micromamba create -q -y -p $(abspath .tools/biome) -c conda-forge biome=2.4.10
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

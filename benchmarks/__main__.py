@@ -1,4 +1,4 @@
-"""`python -m benchmarks [torch] [nsys] [shapes] [scale] [startup] [ranks] [agreement]` prints Markdown tables.
+"""`python -m benchmarks [GROUP]...` prints Markdown tables. The groups are the functions listed at the end.
 
 Every figure is a whole process with traceql's cache empty, and the input in the page cache. Peers get copies.
 """
@@ -27,6 +27,14 @@ CORPUS = Path(os.environ.get("TRACEQL_CORPUS") or ROOT.parent / "shared" / "corp
 WORK = ROOT / ".tools" / "bench"
 CACHE = WORK / "cache"
 TRACEQL = str(Path(sys.executable).with_name("traceql"))
+FIRST_RELEASE = "dcdf97f"
+PANNING = """async () => {
+  const { timeline, model } = document.querySelector("main").explorer;
+  timeline.show(model.extent[0], (model.extent[0] + model.extent[1]) / 2);
+  const began = performance.now();
+  for (let frame = 0; frame < 60; frame++) await new Promise((done) => requestAnimationFrame(done, timeline.pan(0.01)));
+  return [model.size, (performance.now() - began) / 60];
+}"""
 HTA = (
     "import sys; from hta.trace_analysis import TraceAnalysis; "
     "print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False).to_json(orient='records'))"
@@ -85,13 +93,76 @@ def hta_row(label: str, files: list[Path], runs: int = 1) -> None:
 
 def torch() -> None:
     path = torch_trace(13)
-    # A virtual machine is slower after a pause, which would count against whichever ran first, so they take turns.
-    for _ in range(3):
-        row("`json.load`", sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path, runs=2)
-        row(f"inspect {described(path)}", TRACEQL, "inspect", path)
+    row("`json.load`", sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path, runs=1)
+    row(f"inspect {described(path)}", TRACEQL, "inspect", path)
     row("the same, a second time", TRACEQL, "inspect", path, cold=False, runs=5)
     row("`steps`, from the cached frames", TRACEQL, "steps", path, cold=False)
     hta_row("the same file", [path])
+
+
+def first_release() -> list[str]:
+    """The command that runs 0.1.0's Python."""
+    if not (source := WORK / "first-release").exists():
+        source.mkdir()
+        archive = subprocess.run(
+            ["git", "archive", FIRST_RELEASE, "traceql"], cwd=ROOT, capture_output=True, check=True
+        )
+        subprocess.run(["tar", "x", "-C", source], input=archive.stdout, check=True)
+        compileall.compile_dir(source, quiet=1)
+    return ["env", f"PYTHONPATH={source}", sys.executable, "-P"]
+
+
+def releases() -> None:
+    block = (
+        "import timeit; from traceql.capture import ProfilingContext; context = ProfilingContext('x'); "
+        "timeit.timeit('with context: pass', globals=globals(), number=200_000)"
+    )
+    commands = {name: ["-m", "traceql", name, torch_trace(13)] for name in ("inspect", "check")}
+    for label, command in (commands | {"200,000 blocks with no sink": ["-c", block]}).items():
+        row(f"0.1.0: {label}", *first_release(), *command)
+        row(f"now: {label}", sys.executable, *command)
+
+
+def features() -> None:
+    from playwright.sync_api import sync_playwright
+
+    path, page = torch_trace(13), WORK / "page.html"
+    tree = "select operator, count(distinct parent_id) from kernels k join api_calls a on k.launch_id = a.id group by 1"
+    row("a query over the event tree", TRACEQL, "query", path, tree, runs=1)
+    row("`whatif --faster gemm=2`", TRACEQL, "whatif", path, "--faster", "gemm=2", runs=1)
+    row("`whatif`, the menu", TRACEQL, "whatif", path, runs=1)
+    step = made("one-step.json", lambda path: inputs.loop(path, steps=1, kernels=100_000))
+    row("`whatif` on one step of 100,000 kernels", TRACEQL, "whatif", step, "--graphs", runs=1)
+    row("`report`", TRACEQL, "report", path, "-o", page, runs=0)
+    with sync_playwright() as playwright:
+        quiet = [
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+        ]
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+        tab.goto(page.as_uri())
+        opened = tab.wait_for_function(
+            "() => document.querySelector('main[data-ready]') && performance.now()"
+        ).json_value()
+        tab.wait_for_function("() => [...document.querySelectorAll('.plot')].every((plot) => plot.data)")
+        events, frame_ms = tab.evaluate(PANNING)
+    print(f"| opening the page, {described(page)} | {opened / 1000:.2f} | | |")
+    print(f"| a frame of panning, with half of {events:,} events in view | {frame_ms / 1000:.3f} | | |")
+
+
+def axes() -> None:
+    """Each pair differs tenfold along one axis, and in size."""
+    for small, large in (
+        ({"steps": 10_000, "kernels": 1}, {"steps": 100_000, "kernels": 1}),
+        *(({axis: 100}, {axis: 1000, "kernels": 10_000}) for axis in ("threads", "streams")),
+        ({"depth": 100, "kernels": 50}, {"depth": 1000, "kernels": 50}),
+        ({"names": 10_000}, {"names": 100_000, "kernels": 10_000}),
+    ):
+        for shape in (small, large):
+            name = "-".join(f"{key}-{value}" for key, value in shape.items())
+            path = made(f"{name}.json", lambda path, shape=shape: inputs.loop(path, **shape))
+            row(f"inspect {described(path)}", TRACEQL, "inspect", path, runs=1)
 
 
 def nsys() -> None:
@@ -104,20 +175,9 @@ def nsys() -> None:
         row("`nsys stats`", find_nsys(), "stats", "-r", reports, shutil.copy(path, copies), runs=1)
 
 
-def shapes() -> None:
-    stacks = CORPUS / "torch/vllm-b200-eager.json.gz"
-    for path in (
-        torch_trace(13),
-        made("idle-steps.json", lambda path: inputs.idle_steps(path, 100_000)),
-        made("python-stacks.json", lambda path: inputs.repeat_chrome(stacks, path, 36)),
-    ):
-        events = path.read_bytes().count(b'"ph"')
-        row(f"inspect {described(path)}, {events:,} events", TRACEQL, "inspect", path)
-
-
 def scale() -> None:
-    for path in (torch_trace(13), torch_trace(130), nsys_export(61), nsys_export(610)):
-        row(f"inspect {described(path)}", TRACEQL, "inspect", path, runs=2)
+    for path in (torch_trace(130), nsys_export(610)):
+        row(f"inspect {described(path)}", TRACEQL, "inspect", path, runs=1)
     row("`check --quick` on the last", TRACEQL, "check", "--quick", nsys_export(610))
 
 
@@ -131,13 +191,10 @@ def startup() -> None:
 
 def ranks() -> None:
     source = CORPUS / "torch/ddp-nccl.json.gz"
-    for count in (8, 64, 256):
+    for count in (8, 80):
         directory = made(f"job-{count}", lambda path, count=count: inputs.job(source, path, count))
         row(f"inspect, {count} ranks", TRACEQL, "inspect", directory, runs=3 if count == 8 else 1)
     hta_row("8 ranks", sorted((WORK / "job-8").iterdir()))
-    large = made("job-8-large", lambda path: inputs.job(torch_trace(13), path, 8))
-    row("inspect, 8 ranks of 202 MB", TRACEQL, "inspect", large, runs=1)
-    hta_row("8 ranks of 202 MB", sorted(large.iterdir()), runs=0)
 
 
 def agreement() -> None:
@@ -163,9 +220,14 @@ def agreement() -> None:
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (torch, nsys, shapes, scale, startup, ranks, agreement)}
+    groups = {
+        group.__name__: group for group in (torch, releases, features, nsys, axes, scale, startup, ranks, agreement)
+    }
     if not CORPUS.is_dir() or not set(sys.argv[1:]) <= set(groups):
-        sys.exit(f"{__doc__}\nThe inputs come from the corpus at {CORPUS}; set TRACEQL_CORPUS if it is elsewhere.")
+        sys.exit(
+            f"Groups: {', '.join(groups)}.\nThe inputs come from the corpus at {CORPUS}; "
+            "set TRACEQL_CORPUS if it is elsewhere."
+        )
     WORK.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(ROOT / "traceql", quiet=1)  # as pip does for an installed package and for the peers
     os.environ["TRACEQL_CACHE_DIR"] = str(CACHE)

@@ -1,9 +1,11 @@
 """Large inputs, made by repeating real traces along the time axis."""
 
 import gzip
+import json
 import re
 import shutil
 import sqlite3
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -47,27 +49,43 @@ def repeat_export(source: Path, target: Path, times: int) -> None:
                 database.execute(f"INSERT INTO {table} SELECT {values} FROM {table} WHERE rowid <= {rows or 0}")
 
 
-def idle_steps(target: Path, count: int) -> None:
-    """Synthetic: a polling loop, each pass with a marker, seven scalar operators and an event query."""
-    kinds = [("cpu_op", name) for name in ("aten::empty", "aten::item", "aten::_local_scalar_dense")]
-    with target.open("w") as file:
-        file.write('{"schemaVersion": 1, "traceEvents": [\n')
-        for step in range(count):
-            events = [
-                ("user_annotation", f"ProfilerStep#{step}"),
-                *kinds,
-                *kinds,
-                kinds[0],
-                ("cuda_runtime", "cudaEventQuery"),
-            ]
-            file.writelines(
-                f'{"," if step or index else ""}{{"ph": "X", "cat": "{category}", "name": "{name}", '
-                '"pid": 9, "tid": 9, '
-                f'"ts": {10**9 + step * 100 + index * 10}.125, "dur": {5 if index else 99}.5, '
-                f'"args": {{"External id": {step * 9 + index}, "Record function id": 0, "Ev Idx": {step}}}}}\n'
-                for index, (category, name) in enumerate(events)
-            )
-        file.write("]}")
+def loop(
+    target: Path,
+    steps: int = 10,
+    kernels: int = 1000,
+    threads: int = 1,
+    streams: int = 1,
+    depth: int = 1,
+    names: int = 1,
+) -> None:
+    """Synthetic: each step launches `kernels` kernels, each from within `depth` operators."""
+
+    def span(category: str, name: str, tid: int, start: float, length: float, **args: int) -> str:
+        return json.dumps(
+            {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": tid, "ts": start, "dur": length, "args": args}
+        )
+
+    def events() -> Iterator[str]:
+        for step in range(steps):
+            yield span("user_annotation", f"ProfilerStep#{step}", 1, 1000 + step * kernels * 20, kernels * 20)
+            for index in range(step * kernels, (step + 1) * kernels):
+                start, tid, link = 1000 + index * 20, 1 + index % threads, {"correlation": index + 1}
+                yield from (
+                    span("cpu_op", "aten::mm", tid, start + level / 1000, 9 - level / 500) for level in range(depth)
+                )
+                yield span("cuda_runtime", "cudaLaunchKernel", tid, start + 3, 3, **link)
+                yield span(
+                    "kernel",
+                    f"void k{index % names}<int>(float*)",
+                    7,
+                    start + 7,
+                    12,
+                    device=0,
+                    stream=index % streams,
+                    **link,
+                )
+
+    target.write_text('{"traceEvents": [\n' + ",\n".join(events()) + "\n]}")
 
 
 def job(source: Path, directory: Path, ranks: int) -> None:

@@ -199,6 +199,14 @@ def test_perfetto_export_reads_back(cli, tmp_path):
     assert part.table("memory").select(pl.max("allocated_bytes")).item() == 69 * 10**9
 
 
+def test_what_the_second_release_stored_still_opens(cli):
+    stored = ROOT / "fixtures" / "stored"
+    export, timers = traceql.load(stored / "export-v2"), traceql.inspect(stored / "timers-v2.jsonl")
+    assert (export.steps["duration_ns"].to_list(), export.kernels["launch_id"].count()) == ([10 * MS] * 6, 12)
+    assert timers.table("requests")["request"].sort().to_list() == ["0", "1", "2"]
+    assert [cli("check", path, "--baseline", stored / "baseline-v2.json").code for path in (HEALTHY, OFFLOAD)] == [0, 1]
+
+
 def test_what_the_first_release_stored_still_opens(cli):
     stored = ROOT / "fixtures" / "stored"
     export, timers = traceql.inspect(stored / "export-v1"), traceql.inspect(stored / "timers-v1.jsonl")

@@ -49,7 +49,12 @@ def surface():
     yield from python_names()
     for name, command in typer.main.get_command(app).commands.items():
         yield f"traceql {name}"
-        yield from (f"traceql {name} {flag}" for option in command.params for flag in option.opts if flag[0] == "-")
+        yield from (
+            f"traceql {name} {flag}"
+            for option in command.params
+            for flag in (*option.opts, *option.secondary_opts)
+            if flag[0] == "-"
+        )
     yield from (f"rule {rule}" for rule in rule_names())
     yield from (f"exit {status} {name}" for name, status in vars(shared).items() if name.startswith("EXIT_"))
     pages = generate.pages()

@@ -74,3 +74,16 @@ def test_offload_against_resident():
 def test_cuda_graphs(mode, causes, nsys):
     result = recorded("graphs", nsys, f"--cuda-graph-trace={mode}")
     assert [finding.cause for finding in result.findings if finding.rule == "empty-capture"] == causes
+
+
+@pytest.mark.skipif(not GPU, reason="before-and-after pairs need a GPU")
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [("workers", "data-loader"), ("graphs", "host-bound"), ("bf16", "fp32-matmul"), ("attention", "unfused-attention")],
+)
+def test_a_predicted_gain_is_there(change, rule):
+    predicted = finding(recorded(f"{change}-before"), rule).predicted_speedup
+    recorded(f"{change}-after")
+    measured = traceql.compare(f"{change}-before", f"{change}-after").speedup
+    print(f"{change}: predicted {predicted:.2f}x, measured {measured:.2f}x")
+    assert measured >= 0.7 * predicted > 0.7  # the kernel notes assume little, so more may be gained

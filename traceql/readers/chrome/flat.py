@@ -24,7 +24,9 @@ class FlatTrace:
 
     def __init__(self, source: Source, format_name: str, fields: tuple[Field, ...]) -> None:
         fields = (Field("label", "name", "text"), *fields)
-        document = Document(source, Decoding((("events", fields),)))
+        document = Document(
+            source, Decoding((("events", fields),)), may_be_unclosed=False
+        )  # these profilers close theirs
         with decoder_for(document) as decode:
             parts = [rows for _, rows in batches(document.decoding, document.lines(decode))]
         events = pl.concat(parts or [parse("events", fields, b"")]).with_columns(

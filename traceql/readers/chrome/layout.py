@@ -24,7 +24,8 @@ _NOT_A_TRACE = "It is JSON but not a trace (no traceEvents); pass the file that 
 class Document:
     """One pass over a Chrome trace. The losses and `top_level` are final once `lines` is exhausted."""
 
-    def __init__(self, source: Source, decoding: Decoding) -> None:
+    def __init__(self, source: Source, decoding: Decoding, *, may_be_unclosed: bool = True) -> None:
+        self._may_be_unclosed = may_be_unclosed
         self.source = source
         self.decoding = decoding
         self._events = events_for(decoding)
@@ -83,7 +84,7 @@ class Document:
                 raise TraceError(
                     f"It holds an event of over {MAX_EVENT_BYTES >> 20} MiB, which no real trace does; record it again."
                 )
-        self._cut_off = bool(unfinished) or not self._bare  # the format lets a bare array go unclosed
+        self._cut_off = bool(unfinished) or not (self._bare and self._may_be_unclosed)
         self.lost_bytes += len(unfinished)
         self.lost_events += bool(unfinished)
 

@@ -12,7 +12,11 @@ export function showDetails(box, model, index, goTo) {
   if (index === null) return box.replaceChildren();
   const text = (field) => model.text(field, index);
   const link = (at) =>
-    element("button", { type: "button", textContent: `${model.shortName(at)} at ${duration(model.start[at], 100)}`, onclick: () => goTo(at) });
+    element("button", {
+      type: "button",
+      textContent: `${model.shortName(at)} at ${duration(model.start[at], 100)}`,
+      onclick: () => goTo(at),
+    });
   const launch = model.launchOf(index);
   const launched = text("kind") === "API call" ? model.records.find((at) => model.launchOf(at) === index) : undefined;
   const { step, tflops, critical } = model.events;
@@ -35,5 +39,7 @@ export function showDetails(box, model, index, goTo) {
       .join(" > "),
   };
   const known = Object.entries(facts).filter(([, value]) => value);
-  return box.replaceChildren(...known.flatMap(([name, value]) => [element("b", {}, name), value.nodeType ? value : element("span", {}, value)]));
+  return box.replaceChildren(
+    ...known.flatMap(([name, value]) => [element("b", {}, name), value.nodeType ? value : element("span", {}, value)]),
+  );
 }

@@ -17,17 +17,25 @@ class Explorer {
     [this.picker, this.search, this.critical, this.found] = [".step", ".search", ".critical", ".found"].map(find);
     this.timeline = new Timeline(find("canvas"), model, () => this.changed());
     const tables = model.tables.toSpliced(1, 0, ...(model.records.length ? [this.runs()] : []));
-    this.tables = new Tables(find(".tables"), tables, model.size ? (table, row) => this.follow(table, row) : null, () => this.changed());
-    for (const [step, at] of model.steps) this.picker.append(element("option", { value: step }, `${step} (${duration(model.length(at))})`));
+    this.tables = new Tables(find(".tables"), tables, model.size ? (table, row) => this.follow(table, row) : null, () =>
+      this.changed(),
+    );
+    for (const [step, at] of model.steps)
+      this.picker.append(element("option", { value: step }, `${step} (${duration(model.length(at))})`));
     this.picker.onchange = () => this.pick(this.picker.value === "" ? null : Number(this.picker.value));
     for (const name of ["typical", "slowest"]) {
-      Object.assign(find(`.${name}`), { onclick: () => this.pick(model[name]), disabled: !model.steps.has(model[name]) });
+      Object.assign(find(`.${name}`), {
+        onclick: () => this.pick(model[name]),
+        disabled: !model.steps.has(model[name]),
+      });
     }
     this.search.oninput = () => this.highlight();
     this.search.onkeydown = (event) => event.key === "Enter" && this.next(event.shiftKey ? -1 : 1);
     this.critical.onchange = () => this.highlight();
     this.critical.disabled = !model.events.critical.includes(1);
-    find(".legend").append(...LEGEND.map((kind) => element("span", {}, element("i", { style: `background:${COLOURS[kind]}` }), kind)));
+    find(".legend").append(
+      ...LEGEND.map((kind) => element("span", {}, element("i", { style: `background:${COLOURS[kind]}` }), kind)),
+    );
   }
 
   /** Every GPU record of the chosen step, the slowest first. */
@@ -44,7 +52,14 @@ class Explorer {
     };
     const columns = Object.keys(data).filter((name) => data[name].some((value) => value !== null));
     const keeps = (row) => this.step === null || data.step[row] === this.step;
-    return { title: "Kernel runs", columns, data, keeps, order: { column: "duration_ns", sign: -1 }, note: "Of the chosen step." };
+    return {
+      title: "Kernel runs",
+      columns,
+      data,
+      keeps,
+      order: { column: "duration_ns", sign: -1 },
+      note: "Of the chosen step.",
+    };
   }
 
   pick(step) {
@@ -60,7 +75,9 @@ class Explorer {
   highlight() {
     const { model, timeline } = this;
     const hits = this.search.value ? model.matching(this.search.value) : null;
-    this.hits = hits ? [...hits.keys()].filter((at) => hits[at]).sort((one, other) => model.start[one] - model.start[other]) : [];
+    this.hits = hits
+      ? [...hits.keys()].filter((at) => hits[at]).sort((one, other) => model.start[one] - model.start[other])
+      : [];
     this.found.textContent = hits ? `${this.hits.length.toLocaleString("en-US")} found` : "";
     timeline.lit = hits ?? (this.critical.checked ? model.events.critical : null);
     timeline.redraw();
@@ -86,12 +103,15 @@ class Explorer {
     this.found.textContent = "";
     if (table.keeps) this.goTo(model.records[row]);
     else if (table.title === "Steps" && model.steps.has(data.step[row])) this.pick(data.step[row]);
-    else if (data.end_ns && model.holds(data.start_ns[row], data.end_ns[row])) this.timeline.show(data.start_ns[row], data.end_ns[row], 0.5);
+    else if (data.end_ns && model.holds(data.start_ns[row], data.end_ns[row]))
+      this.timeline.show(data.start_ns[row], data.end_ns[row], 0.5);
     else {
       const plain = (value) => (Array.isArray(value) ? JSON.stringify(value) : value)?.replaceAll(" ", "");
       const leads = Object.entries(table.leads ?? {}).map(([column, field]) => [field, plain(data[column][row])]);
       const texts = model.texts.map(plain);
-      const matching = model.records.filter((at) => leads.length && leads.every(([field, value]) => texts[model.events[field][at]] === value));
+      const matching = model.records.filter(
+        (at) => leads.length && leads.every(([field, value]) => texts[model.events[field][at]] === value),
+      );
       const weight = (at) => model.length(at) + (model.events.step[at] === this.step ? 1e15 : 0);
       if (matching.length) this.goTo(matching.reduce((best, at) => (weight(at) > weight(best) ? at : best)));
       else if (data.name) this.lookFor(data.name[row]);
@@ -109,7 +129,9 @@ class Explorer {
     const { model } = this;
     const place = model.places[rule] ?? { spans: [], search: "" };
     const spans = place.spans.filter((span) => model.holds(...span));
-    const steps = [...model.steps].filter(([, at]) => spans.some(([start]) => start === model.start[at])).map(([step]) => step);
+    const steps = [...model.steps]
+      .filter(([, at]) => spans.some(([start]) => start === model.start[at]))
+      .map(([step]) => step);
     this.lookFor(place.search);
     this.pick(steps.length && !steps.includes(model.typical) ? steps[0] : model.typical);
     if (spans.length && !steps.length) this.timeline.show(...spans[0], 0.02);

@@ -73,7 +73,9 @@ export class Model {
   around(index) {
     const own = this.rowOf[index];
     const above = this.rows.slice(0, own).filter((row) => row.lane === this.rows[own].lane);
-    return above.map((row) => this.nearest(row, this.start[index] + this.length(index) / 2, 0)).filter((at) => at !== null);
+    return above
+      .map((row) => this.nearest(row, this.start[index] + this.length(index) / 2, 0))
+      .filter((at) => at !== null);
   }
 
   /** A flag for each event: whether one of its names contains the words. */

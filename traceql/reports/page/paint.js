@@ -106,7 +106,9 @@ function paintBar(pen, x, y, width, colour, name) {
 function paintUnheld(pen, view) {
   const { held } = view.model;
   for (let at = 1; at < held.length; at++) {
-    const [left, right] = [held[at - 1][1], held[at][0]].map((time) => Math.min(Math.max(view.xOf(time), LABEL_WIDTH), view.width));
+    const [left, right] = [held[at - 1][1], held[at][0]].map((time) =>
+      Math.min(Math.max(view.xOf(time), LABEL_WIDTH), view.width),
+    );
     pen.fillStyle = "#8885";
     pen.fillRect(left, 0, right - left, view.height);
     pen.fillStyle = "#888";

@@ -2,7 +2,11 @@
 
 import { element, unpack } from "./text.js";
 
-const PLOT_CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
+const PLOT_CONFIG = {
+  responsive: true,
+  displaylogo: false,
+  modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+};
 
 export async function drawPlots(root) {
   const { color } = getComputedStyle(document.body);
@@ -12,7 +16,13 @@ export async function drawPlots(root) {
     // Plotly takes a second to start, so it does not hold up the page's opening.
     if (!window.Plotly) document.head.append(element("script", { text: document.getElementById("plotly").text }));
     const { data, layout } = box.figure;
-    for (const axis of [layout.xaxis, layout.yaxis]) Object.assign(axis, { gridcolor: "#8883", zerolinecolor: "#8886" });
-    await window.Plotly.react(box, data, { ...layout, paper_bgcolor: "#0000", plot_bgcolor: "#0000", font: { color } }, PLOT_CONFIG);
+    for (const axis of [layout.xaxis, layout.yaxis])
+      Object.assign(axis, { gridcolor: "#8883", zerolinecolor: "#8886" });
+    await window.Plotly.react(
+      box,
+      data,
+      { ...layout, paper_bgcolor: "#0000", plot_bgcolor: "#0000", font: { color } },
+      PLOT_CONFIG,
+    );
   }
 }

@@ -12,7 +12,9 @@ export class Tables {
     Object.assign(this, { root, tables, follow, changed });
     this.box = root.querySelector(".rows");
     this.filter = root.querySelector(".filter");
-    this.tabs = tables.map((table) => element("button", { type: "button", role: "tab", onclick: () => this.open(table.title) }, table.title));
+    this.tabs = tables.map((table) =>
+      element("button", { type: "button", role: "tab", onclick: () => this.open(table.title) }, table.title),
+    );
     root.querySelector("[role=tablist]").replaceChildren(...this.tabs);
     root.hidden = !tables.length;
     this.filter.addEventListener("input", () => this.arrange());
@@ -51,11 +53,13 @@ export class Tables {
     const { data, columns, note, keeps } = this.table;
     const wanted = this.filter.value.toLowerCase();
     const searched = columns.filter((column) => !this.isNumber(column));
-    const passes = (row) => !wanted || searched.some((column) => cellText(column, data[column][row]).toLowerCase().includes(wanted));
+    const passes = (row) =>
+      !wanted || searched.some((column) => cellText(column, data[column][row]).toLowerCase().includes(wanted));
     this.rows = [...data[columns[0]].keys()].filter((row) => (keeps?.(row) ?? true) && passes(row));
     if (this.order) {
       const values = data[this.order.column];
-      const compare = (one, other) => (one === null) - (other === null) || this.order.sign * ((one > other) - (one < other));
+      const compare = (one, other) =>
+        (one === null) - (other === null) || this.order.sign * ((one > other) - (one < other));
       this.rows.sort((one, other) => compare(values[one], values[other]));
     }
     columns.forEach((column, at) => {
@@ -75,7 +79,9 @@ export class Tables {
     const focused = document.activeElement?.row;
     const spacer = (count) => (count > 0 ? [element("tr", { style: `height:${count * TABLE_ROW_HEIGHT}px` })] : []);
     const lines = this.rows.slice(first, first + ROWS_DRAWN).map((row) => this.line(row));
-    this.root.querySelector("tbody").replaceChildren(...spacer(first), ...lines, ...spacer(this.rows.length - first - ROWS_DRAWN));
+    this.root
+      .querySelector("tbody")
+      .replaceChildren(...spacer(first), ...lines, ...spacer(this.rows.length - first - ROWS_DRAWN));
     lines.find((line) => line.row === focused)?.focus({ preventScroll: true });
   }
 

@@ -95,7 +95,8 @@ export class Timeline {
       const y = this.yOf(index);
       this.scrollBy(Math.min(y - AXIS_HEIGHT - LANE_GAP, 0) + Math.max(y + ROW_HEIGHT - this.height, 0));
       const half = (this.to - this.from) / 2;
-      if (model.end[index] < this.from || model.start[index] > this.to) this.show(model.start[index] - half, model.start[index] + half);
+      if (model.end[index] < this.from || model.start[index] > this.to)
+        this.show(model.start[index] - half, model.start[index] + half);
     }
     this.redraw();
     this.changed();
