@@ -28,8 +28,9 @@ def doing_at(process: TracedProcess, times: pl.Series) -> pl.DataFrame:
         rows = rows.select(pl.selectors.by_name("name", "start_ns", "end_ns", "tid", "kind", require_all=False))
         if ordered.is_empty():
             return rows.clear()
-        following = ordered.search_sorted(rows["start_ns"], "left").clip(upper_bound=len(ordered) - 1)
-        return on_threads(rows.filter(ordered.gather(following) < rows["end_ns"]), process.threads)
+        rows = rows.filter(START <= ordered[-1], END > ordered[0])
+        following = ordered.gather(ordered.search_sorted(rows["start_ns"], "left"))
+        return on_threads(rows.filter(following < rows["end_ns"]), process.threads)
 
     ranges, ops = around(process.frames["ranges"]), around(process.frames["ops"])
     if process.markers and not process.markers.inferred:
