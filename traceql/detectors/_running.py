@@ -43,8 +43,8 @@ def _claims(check: Callable[[Subject], Iterable[Claim]], subject: Subject) -> li
 def _finding(name: str, rule: Rule, claim: Claim, predicted: float | None, pid: int | None) -> Finding:
     gain, condition = predicted or claim.estimate, claim.assumption or "without it"
     outlook = f"{ESTIMATE}{factor(gain)} faster {condition}." if gain else ""
-    if predicted and predicted < _NO_GAIN < (claim.estimate or 0):
-        outlook = f"{ESTIMATE}little gain {condition}, as the rest of the trace then holds the step."
+    if predicted and predicted < _NO_GAIN < (claim.estimate or 2):
+        outlook = f"{ESTIMATE}little gain {condition}, as something else holds the step."
     return Finding(
         rule=name,
         severity=claim.severity or rule.severity,

@@ -128,12 +128,13 @@ def _explored(analysis: Analysis, trace: TraceSummary, events: int, steps: range
     places = places_of(analysis, trace.findings)
     held = held_part(analysis, events, steps, [rows["start_ns"][0] for rows in places.values() if rows.height])
     has_work = trace.kernel_time_ns or trace.steps.count
+    has_parts = trace.steps.working_ns > trace.steps.breakdown_ns["other"]
     return {
         "data": packed(trace_data(analysis, held, trace.findings, places)),
         "held": held.words,
         "has_timeline": trace.has_timeline and trace.duration_ns > 0,
         "whatif": _html(_menu(analysis) if trace.is_timed else []),
-        "plots": _plots(draw(analysis) for draw in _FIGURES if has_work),
+        "plots": _plots(draw(analysis) for draw in _FIGURES if has_work and (draw is not figures.breakdown or has_parts)),
     }
 
 

@@ -88,7 +88,7 @@ def _raw_lines(source: Source) -> Iterator[bytes]:
         )
         if len(unfinished) > MAX_EVENT_BYTES:
             raise TraceError(f"It has a line of over {MAX_EVENT_BYTES >> 20} MiB, so it is no log; pass a trace.")
-        yield from whole
+        yield from (line.replace("\u00a0".encode(), b" ") for line in whole)  # as in a log copied from a web page
 
 
 def _cleaned(raw: bytes) -> Line:
