@@ -123,6 +123,7 @@ def test_1024_ranks_fit_one_screen(cli):
     outcome = cli("inspect", "job")
     assert len(outcome.out.splitlines()) <= 24
     assert "ranks 8-15: empty-capture (idle-window)" in outcome.out
+    assert "cost and gains are judged on ranks 8," in outcome.words
     assert "outliers: rank 700 (20.0 ms)" in outcome.words
 
 

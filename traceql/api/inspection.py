@@ -19,8 +19,8 @@ from traceql.reports.inspection import inspection_sections
 from traceql.reports.results import steps_grid
 from traceql.reports.sections import Section, Sentence
 from traceql.reports.terminal import Screen
-from traceql.running.assembly import assemble
-from traceql.running.engines import Engine, Reading, reduce_files
+from traceql.running.assembly import assemble, reduce_job
+from traceql.running.engines import Engine, Reading
 from traceql.running.loading import digest_of, load_analysis
 from traceql.running.outputs import PAGE, require_free, write_output
 from traceql.running.paths import Found, PathLike, failure, find_traces
@@ -143,7 +143,7 @@ def inspect(
         held, files = [load_analysis(files[0], replace(request, detail=Detail.ALL), cache=cache, progress=progress)], []
     results = [
         *(digest_of(analysis, request) for analysis in held),
-        *(reduce_files(files, request, reading) if files else []),
+        *(reduce_job(files, request, reading) if files else []),
     ]
     report, digests = assemble([*results, *found.errors], request.settings)
     if not digests and not batch:

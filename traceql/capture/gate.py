@@ -85,9 +85,9 @@ class Capture:
         """Iteration N begins. Repeating N marks a new pass only. Without N, calls are counted from 0."""
         if not self._windows:
             return
-        if os.getpid() != self._pid:  # the loop runs in a forked child
-            self._close_at_exit()
         iteration = self._latest + 1 if iteration is None else int(iteration)
+        if iteration in self._windows[0] and os.getpid() != self._pid:  # the loop runs in a forked child
+            self._close_at_exit()
         if self._is_recording:
             self._marker.close()
             if iteration not in self._windows[0]:

@@ -121,6 +121,7 @@ def judge(analysis: Analysis, request: Request) -> Digest:
         _Judge(analysis, Stage.COST if in_full else Stage.TIMING, predicts=in_full),
         digest(analysis, request),
     )
+    result.summary.has_cost = in_full
     result.summary.findings = sorted(judged.findings, key=by_importance)
     result.summary.complete, result.meanings = "incomplete" not in judged.meanings, judged.meanings
     if judged.meanings.keys() & {"incomplete", "not-timed"}:

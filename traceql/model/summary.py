@@ -152,6 +152,7 @@ class TraceSummary(Struct, kw_only=True):
     processes: list[ProcessSummary] = []
     findings: list[Finding] = []
     format_title: str = ""
+    has_cost: bool = False  # whether it was judged for cost and predictions too
     is_timed: bool = True  # False where its times say nothing about a step
     has_timeline: bool = True
     step_kernel_time_ns: int = 0

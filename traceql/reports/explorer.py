@@ -134,7 +134,9 @@ def _explored(analysis: Analysis, trace: TraceSummary, events: int, steps: range
         "held": held.words,
         "has_timeline": trace.has_timeline and trace.duration_ns > 0,
         "whatif": _html(_menu(analysis) if trace.is_timed else []),
-        "plots": _plots(draw(analysis) for draw in _FIGURES if has_work and (draw is not figures.breakdown or has_parts)),
+        "plots": _plots(
+            draw(analysis) for draw in _FIGURES if has_work and (draw is not figures.breakdown or has_parts)
+        ),
     }
 
 

@@ -123,6 +123,8 @@ def _job(traces: list[TraceSummary]) -> Iterator[Block]:
     yield Fact(
         "Captured", ", ".join([label_of(traces, by_rank=has_one_world(traces)), plural(kernels, "kernel"), *frameworks])
     )
+    if (costed := [trace for trace in traces if trace.has_cost]) and len(costed) < len(traces):
+        yield Fact("", f"cost and gains are judged on {label_of(costed, by_rank=has_one_world(traces))}")
     for index, spread in enumerate(spreads(traces)):
         yield Fact("" if index else "Steps", phrases.spread(spread))
         yield phrases.bar(spread.parts, spread.traces, on_gpu=kernels > 0)

@@ -3,13 +3,30 @@
 from msgspec.structs import replace
 
 from traceql.analysis.jobs.grouping import group_jobs
-from traceql.analysis.jobs.overview import is_one_run
-from traceql.model.digest import Digest
+from traceql.analysis.jobs.overview import is_one_run, noteworthy
+from traceql.model.columns import Detail
+from traceql.model.digest import Digest, Request
 from traceql.model.settings import Settings
 from traceql.model.summary import FileError, Finding, Report, by_importance
+from traceql.running.engines import Reading, reduce_files
 from traceql.vocabulary.advice import RULE_OUT_STRAGGLER
 
 STEP_OPTION = "--step"
+_ALL_IN_FULL, _IN_FULL = 16, 8
+
+
+def reduce_job(paths: list[str], request: Request, reading: Reading) -> list[Digest | FileError]:
+    """A large job's ranks run the same code, so only the telling ones are read again for cost and predictions."""
+    if len(paths) <= _ALL_IN_FULL:
+        return reduce_files(paths, request, reading)
+    results = reduce_files(paths, replace(request, detail=Detail.TIMING), reading)
+    report, _ = assemble(results, request.settings)
+    again = [at for at, result in enumerate(results) if isinstance(result, Digest)]
+    if is_one_run(report.traces):
+        again, reading = [again[at] for at in noteworthy(report, _IN_FULL)], Reading(cache=reading.cache)
+    for at, result in zip(again, reduce_files([paths[at] for at in again], request, reading), strict=True):
+        results[at] = result
+    return results
 
 
 def assemble(results: list[Digest | FileError], settings: Settings) -> tuple[Report, list[Digest]]:
