@@ -142,3 +142,8 @@ def test_an_unchanged_replay_gives_the_step_and_the_path_tiles_it(path):
 def test_a_real_pair():
     predicted = traceql.whatif(CORPUS / "torch/resnet50-2021-workers0.json.gz", without=["data"])
     assert predicted.after_ns == pytest.approx(126.2e6, rel=0.1)
+
+
+def test_what_was_removed_is_not_named_as_holding_the_step():
+    result = traceql.whatif(SYNTHETIC / "rl-offload.json.gz", without=["offload"])
+    assert not {"sleep", "wake_up"} & {name for holder in result.held_by for name in holder.names[:1]}

@@ -8,11 +8,15 @@ import polars as pl
 from traceql.analysis.intervals import LENGTH
 from traceql.analysis.limits import NOTE_KERNEL_SHARE
 from traceql.analysis.replay.changes import Change
+from traceql.analysis.replay.replay import affordable_replay
+from traceql.analysis.steps.process import last_regime
+from traceql.analysis.steps.traced import TracedProcess
 from traceql.detectors._rule import Claim, Rule, Scope, Stage
 from traceql.model.wording import listing, percent, shorten
 
 _NAMED_SHARE = 0.15  # of the kernels' time that a second or third place needs to be named
 _PLACES = 3
+_MOST_KERNELS = 100_000
 
 
 class Waste(NamedTuple):
@@ -29,7 +33,10 @@ def kernel_note(find: Callable[[Scope, pl.DataFrame], Waste | None]) -> Rule:
     """`find` gets the steady steps' kernels, as rows of `Tree.records` in the order of each stream."""
 
     def check(scope: Scope) -> Iterator[Claim]:
-        if scope.traced is None or (kernels := scope.traced.kernels_of(scope.windows)).is_empty():
+        if scope.traced is None:
+            return
+        steps = _sample(scope.traced, scope.windows)
+        if (kernels := scope.traced.kernels_of(steps)).is_empty():
             return
         if (waste := find(scope, kernels)) is None:
             return
@@ -41,6 +48,7 @@ def kernel_note(find: Callable[[Scope, pl.DataFrame], Waste | None]) -> Rule:
         )
         line = [function.rpartition("/")[2] for function in functions[:1]] if len(modules) < 2 else []
         place = listing(modules or ([] if line else operators)) + (" at " if modules and line else "") + "".join(line)
+        saved_ns = waste.kernels.select((LENGTH * (1 - pl.col("factor"))).sum()).item()
         yield Claim(
             message=(
                 f"{waste.what} take {percent(wasted_ns / kernel_ns)} of kernel time{f', in {place}' if place else ''}."
@@ -48,12 +56,21 @@ def kernel_note(find: Callable[[Scope, pl.DataFrame], Waste | None]) -> Rule:
             evidence={"share": wasted_ns / kernel_ns, "kernel_ns": wasted_ns, "kernels": waste.kernels.height}
             | {"modules": modules, "functions": functions, "operators": operators},
             fix=scope.fix(None, waste.fix),
-            at_stake_ns=round(waste.kernels.select((LENGTH * (1 - pl.col("factor"))).sum()).item()),
+            at_stake_ns=round(saved_ns * scope.windows.height / steps.height),
             remedy=Change(records=waste.kernels.select("row", "factor"), host_time=waste.host_time),
             assumption=waste.assumption,
         )
 
     return Rule(stage=Stage.COST, severity="note", thresholds=(NOTE_KERNEL_SHARE,), process=check)
+
+
+def _sample(process: TracedProcess, steps: pl.DataFrame) -> pl.DataFrame:
+    """Of a very large trace, the replayed steps and those after them: steady steps run the same kernels."""
+    if not process.has_steps or steps["kernels"].sum() <= _MOST_KERNELS:
+        return steps
+    replay = affordable_replay(process, last_regime(steps))
+    later = steps.filter(pl.col("step") >= replay.window["step"][0]) if replay else steps
+    return later.filter(pl.col("kernels").cum_sum() - pl.col("kernels") < _MOST_KERNELS)
 
 
 def _places(kernels: pl.DataFrame, column: str) -> list[str]:

@@ -21,7 +21,7 @@ from traceql.model.summary import PARTS
 PART_NAMES = {name: part for part in PARTS for name in (part, part.replace("_", "-"))} | {"idle": "other"}
 _HOST_ROLES = (Role.HOST, Role.ISSUE, Role.RETURN)
 _LONG_WORK_NS, _LONG_WORK_GAPS = 1e6, 10  # host work this long, outside any launching operator, is no launch overhead
-_MOST_INPUTS = 8
+_MOST_INPUTS, _MOST_RENAMED = 8, 24
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,13 @@ def _shorten_host(
             .then(left)
             .otherwise(intervals.covered(intervals.subtract(stays, removed), spans))
         )
-    for index, cost in spans.select("node", left=left).filter(spans.select(left < LENGTH).to_series()).rows():
+    shortened = spans.with_columns(left=left).filter(pl.col("left") < LENGTH)
+    for index, cost in shortened.select("node", "left").rows():
         plan.costs[index] = min(plan.costs[index], cost)
+    longest = shortened.filter(pl.col("left") >= _LONG_WORK_NS).top_k(_MOST_RENAMED, by="left")
+    for index, start, end in longest.select("node", START, END).rows():
+        kept = intervals.subtract(intervals.span(start, end), removed)
+        plan.left_at[index] = kept.select((START + LENGTH // 2).get(LENGTH.arg_max())).item()
 
 
 def _long_work(process: TracedProcess, spans: pl.DataFrame) -> pl.DataFrame:

@@ -164,10 +164,7 @@ class Replay:
             "end_ns": [round(piece.end) for piece in pieces],
             "row": [piece.node.row if piece.is_own else None for piece in pieces],
             "name": [piece.node.name if piece.is_own else _delay_name(piece) for piece in pieces],
-            "at": [
-                round((piece.node.start + piece.node.end) / 2) if piece.node.role == Role.HOST else None
-                for piece in pieces
-            ],
+            "at": [piece.at for piece in pieces],
         }
         path = pl.DataFrame(columns, _PATH | {"name": pl.String, "at": pl.Int64}).filter(END > START)
         if named:

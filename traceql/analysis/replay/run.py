@@ -15,11 +15,12 @@ class Plan(NamedTuple):
     costs: list[float]
     holds: list[float]
     edges: list[list[Edge]]
+    left_at: dict[int, int]  # for host work that is partly removed, a time in the part that stays
 
     @classmethod
     def of(cls, graph: Graph) -> "Plan":
         nodes = graph.nodes
-        return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes])
+        return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes], {})
 
 
 class Piece(Struct, gc=False):
@@ -28,6 +29,7 @@ class Piece(Struct, gc=False):
     start: float
     end: float
     node: Node
+    at: int | None  # for host work, the recorded time that says what it is
     is_own: bool  # the node's own work, rather than a delay before it
 
 
@@ -40,7 +42,7 @@ class Run:
 
     def advance(self, stop: int | None = None) -> "Run":
         """Up to the node `stop`, or to the end."""
-        nodes, (costs, holds, edges), ends = self.graph.nodes, self.plan, self.ends
+        nodes, (costs, holds, edges, _), ends = self.graph.nodes, self.plan, self.ends
         for index in range(len(ends), len(nodes) if stop is None else stop):
             ready, binding = 0.0, None
             for edge in edges[index]:
@@ -63,6 +65,7 @@ class Run:
         now = self.ends[index]
         while now > floor:
             node, edge, ready = self.graph.nodes[index], self._binding[index], self._ready[index]
+            at = self.plan.left_at.get(index, round((node.start + node.end) / 2)) if node.role == Role.HOST else None
             reaches = [
                 (floor if edge is None else ready + self.plan.holds[index], node.kind, node.role != Role.EARLIER)
             ]
@@ -71,5 +74,5 @@ class Run:
                 index = edge.source
             for start, kind, is_own in reaches:
                 if (start := max(start, floor)) < now:
-                    yield Piece(step, kind, start, now, node, is_own)
+                    yield Piece(step, kind, start, now, node, at, is_own)
                     now = start

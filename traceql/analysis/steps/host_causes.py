@@ -46,7 +46,7 @@ def host_causes(
         yield "allocator", allocating
     starting = during(
         activity.annotations(any_of((host.SET_UP_CALL, host.AUTOTUNING)), calls=True),
-        activity.api_calls.matching(host.LAUNCH, unless=host.GRAPH_LAUNCH).filter(LENGTH >= _FIRST_USE_NS),
+        Named(activity.api_calls.frame.filter(LENGTH >= _FIRST_USE_NS)).matching(host.LAUNCH, unless=host.GRAPH_LAUNCH),
         of_system(host.CHILD_PROCESS_CALL),
     )
     once = [rows for rows, is_repeated in ((compiling, repeats(compiling)), (allocating, churns)) if not is_repeated]

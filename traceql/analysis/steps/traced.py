@@ -191,11 +191,7 @@ class TracedProcess(Process):
             rows = self.tree.records.filter(
                 IS_KERNEL & END.is_not_null() & pl.lit(self.belongs(self.activity.gpu, windows))
             )
-            is_one_stream = rows.select(
-                *(pl.col(name).min() == pl.col(name).max() for name in ("device", "stream"))
-            ).row(0)
-            in_order = all(is_one_stream) and rows["start_ns"].is_sorted()
-            self._kernels[key] = rows if in_order else rows.sort("device", "stream", START)
+            self._kernels[key] = rows.sort("device", "stream", START)
         return self._kernels[key]
 
     def role_ns(self, role: str, windows: pl.DataFrame) -> int:
