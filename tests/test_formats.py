@@ -102,3 +102,11 @@ def test_labels_and_classes(name, label, kind, tmp_path):
     run = Scenario()
     run.kernel(MS, name)
     assert traceql.load(run.write(tmp_path / "a.json")).kernels["label", "kernel_class"].row(0) == (label, kind)
+
+
+def test_trls_calls_are_shared_among_the_steps_of_a_row():
+    call = json.dumps({"profiling/Time taken: GRPOTrainer.sync_weights": 0.2}) + "\n"
+    log = "".join(
+        call * 10 + json.dumps({"train/global_step": step, "train/step_time": 2.0}) + "\n" for step in (10, 20, 30)
+    )
+    assert traceql.inspect(written(log)).steps["duration_ns", "weight_sync_ns"].rows() == [(2e9, 0.2e9)] * 3

@@ -222,3 +222,13 @@ def test_a_spoiled_job_never_passes(cli, how, rank, dice):
             }[how]
         )
     assert cli("check", *(["--baseline", baseline] if how in ("slow", "remove") else []), path.parent).code != 0
+
+
+def test_a_newer_report_wins_over_its_old_export(cli):
+    export = stories.training().write(Path("job/run.sqlite"))
+    Path("job/run.nsys-rep").write_bytes(b"NVIDIA Tegra Profiler Report, but broken")
+    os.utime("job/run.nsys-rep", (0, 0))
+    assert cli("check", "job").code == 0
+    os.utime("job/run.nsys-rep")
+    os.utime(export, (0, 0))
+    assert cli("check", "job").code == 2

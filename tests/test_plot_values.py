@@ -3,7 +3,8 @@
 import pytest
 
 import traceql
-from tests.conftest import SYNTHETIC
+from fixtures.scenario import MS, Scenario
+from tests.conftest import CORPUS, SYNTHETIC, needs_corpus
 from traceql import plots
 
 HEALTHY, OFFLOAD = SYNTHETIC / "healthy.json.gz", SYNTHETIC / "rl-offload.json.gz"
@@ -40,3 +41,25 @@ def test_timeline_and_utilization_agree_with_busy_time():
 def test_comparison():
     figure = plots.comparison(traceql.compare(OFFLOAD, SYNTHETIC / "rl-resident.json.gz"))
     assert [sum(side) for side in zip(*drawn(figure, "x").values(), strict=True)] == pytest.approx([18.853, 3.316])
+
+
+def test_step_time_by_batch_size(tmp_path):
+    run = Scenario()
+    for size in (4, 4, 8, 8):
+        with run.range(f"step[DECODE bs={size}]"):
+            run.kernel(size * MS)
+    figure = plots.batches(run.write(tmp_path / "a.json"))
+    assert (drawn(figure, "x"), drawn(figure)) == ({"decode": [4, 8]}, {"decode": [4, 8]})
+
+
+@needs_corpus
+def test_the_roofline_and_memory_by_holder():
+    trace = traceql.load(CORPUS / "torch/qwen-h100.json.gz")
+    roofline = drawn(plots.roofline(trace))
+    assert (
+        max(roofline["operators"]) == trace.table("operators")["tflops_per_s"].max() < max(roofline["fp16, bf16 peak"])
+    )
+    holders = drawn(plots.memory_by_holder(trace))
+    reserved = holders.pop("reserved")
+    assert max(map(sum, zip(*holders.values(), strict=True))) == pytest.approx(2088.508416)
+    assert max(reserved) > 2088

@@ -1,0 +1,64 @@
+"""Why the GPU is idle, and what a step's time is, each beside its healthy look-alike."""
+
+import pytest
+
+from fixtures.scenario import MS, US, Scenario
+from tests.conftest import finding, found
+
+
+def loop(body, steps=6):
+    run = Scenario()
+    for step in range(steps):
+        with run.range(f"ProfilerStep#{step}"):
+            body(run, step)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("cause", "stall"),
+    [
+        ("allocator", lambda run: run.call("cudaMalloc", 8 * MS)),
+        ("compilation", lambda run: run.pause("entire_frame_compile", 8 * MS)),
+        ("garbage-collection", lambda run: run.pause("Python GC", 8 * MS)),
+        ("host-work", lambda run: run.pause("tokenize", 8 * MS)),
+    ],
+)
+def test_what_starves_the_gpu(cause, stall, inspected):
+    own = finding(inspected(loop(lambda run, _: (stall(run), run.kernel(2 * MS), run.sync()))), "host-bound")
+    assert (own.cause, own.predicted_speedup) == (cause, pytest.approx(5, rel=0.05))
+
+
+def test_queued_work_is_not_the_hosts_fault(inspected):
+    def body(run, _):
+        run.kernel(MS, queued=True)
+        run.kernel(8 * MS, "someone_elses", queued=True)
+        del run.events[-2:]
+        run.kernel(MS, queued=True)
+        run.sync()
+
+    result = inspected(loop(body))
+    assert found(result) == [("gpu-waiting", "warning", None)]
+    assert result.table("gaps")["kind"][0] == "queued"
+
+
+def test_a_lasting_change_is_a_slowdown_and_a_spike_is_none(inspected):
+    slower = inspected(loop(lambda run, step: run.kernel((10 if step < 4 else 15) * MS), 9))
+    assert (finding(slower, "slowdown").evidence["first_slow_step"], slower.steps["outlier"].any()) == (4, False)
+    assert found(inspected(loop(lambda run, step: run.kernel((15 if step == 4 else 10) * MS), 9))) == []
+
+
+@pytest.mark.parametrize("is_backlog", [True, False])
+def test_backlog_is_left_out_and_a_busy_host_is_not(is_backlog, inspected):
+    def body(run, step):
+        if step == 0 and is_backlog:
+            run.kernel(30 * MS, "earlier", queued=True)
+            del run.events[-2:]
+        elif step == 0:
+            run.wait(30 * MS)
+        run.kernel(10 * MS, queued=True)
+        run.sync()
+
+    first = inspected(loop(body)).steps.row(0, named=True)
+    assert (first["duration_ns"], first["backlog_ns"]) == pytest.approx(
+        (10 * MS, 30 * MS) if is_backlog else (40 * MS, 0), abs=50 * US
+    )
