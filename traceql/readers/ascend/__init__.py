@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from traceql.model.recording import Recording
 
 # The device's events may come long after the head, which then has only the framework's side.
-_SIGNS = rb'"Ascend Hardware"|"Task Type"\s*:|"async_npu"|"(En|De)queue@|"name"\s*:\s*"aclnn[A-Z]'
+_SIGNS = rb'"Ascend Hardware"|"Task Type"\s*:|"async_npu"|"(En|De)queue@|"Node@launch"|"name"\s*:\s*"aclnn[A-Z]'
 
 
 def _recognises(source: Source) -> bool:
