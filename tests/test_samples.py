@@ -136,3 +136,17 @@ def test_more_odd_files(cli):
     assert ("empty-capture" in xpu, "CUPTI" in xpu, "NVIDIA" in xpu) == (True, False, False)
     cycle = traceql.compare(ODD_FILES / "accumulation-before.json", ODD_FILES / "accumulation-after.json")
     assert (cycle.verdict, round(cycle.speedup, 2)) == ("slower", 0.41)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("triton-16k-kernels", {"device": 48}),
+        ("mamba-cuda-graphs", {"device": 39, "stream": 644, "stream_wait": 2}),
+        ("empty-copies-only", {"stream": 8, "stream_wait": 3}),
+        ("julia-older-schema", {"device": 3, "stream": 1}),
+    ],
+)
+def test_a_sync_is_of_its_call_s_kind_in_old_exports_too(name, kinds):
+    counted = traceql.query(CORPUS / f"nsys/{name}.sqlite", "select kind, count(*) from syncs group by kind")
+    assert dict(counted.rows()) == kinds

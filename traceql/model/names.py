@@ -31,7 +31,9 @@ class Named:
             hits &= ~search(self.names, unless)
         if not hits.any() or hits.all():
             return bool(hits.any())
-        return self.frame["name"].to_physical().is_in(self._codes.filter(hits).to_physical().implode())
+        return self.frame.select(
+            pl.col("name").to_physical().is_in(pl.lit(self._codes.filter(hits)).to_physical().implode())
+        ).to_series()
 
     def matching(self, pattern: str, *, unless: str | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         rows, mask = self.frame.select(columns) if columns else self.frame, self.mask(pattern, unless=unless)
@@ -62,8 +64,8 @@ def per_name(names: pl.Series, derive: Callable[[pl.Series], pl.Series]) -> pl.S
     if distinct.is_empty():
         return values.clear(len(names))
     codes = distinct.to_physical()
-    slots = pl.zeros(max(codes) + 1, pl.UInt32, eager=True).scatter(codes, pl.int_range(len(codes), eager=True))
-    return values.gather(slots.gather(names.to_physical()))
+    slots = pl.int_range(max(codes) + 1, dtype=pl.UInt32, eager=True)
+    return values[slots.scatter(codes, pl.int_range(len(codes), eager=True))[names.to_physical()]]
 
 
 def matches(names: pl.Series, pattern: str) -> pl.Series:

@@ -50,9 +50,18 @@ def _compact(name: str, frame: pl.DataFrame | None) -> pl.DataFrame:
     if frame is None:
         return pl.DataFrame(schema=types)
     frame = frame.select(column for column in types if column in frame)
-    lists = [_as_json(column) for column in frame if column.dtype.is_nested()]
+    lists = [_as_json(frame[column]) for column, dtype in frame.schema.items() if dtype.is_nested()]
     missing = [pl.lit(None, dtype).alias(column) for column, dtype in types.items() if column not in frame]
     return frame.with_columns(lists).with_columns(pl.col(pl.String).cast(pl.Categorical), *missing).select(list(types))
+
+
+def distinct(frame: pl.DataFrame, column: str) -> list[int | None]:
+    """Sorted. A column of one value is stored as that value, and would be written out by `frame[column]`."""
+    values = pl.col(column)
+    low, high, nulls = frame.select(low=values.min(), high=values.max(), nulls=values.null_count()).row(0)
+    if low == high and not nulls:
+        return [] if low is None else [low]
+    return frame.select(values.unique().sort()).to_series().to_list()
 
 
 def _as_json(lists: pl.Series) -> pl.Series:

@@ -1,7 +1,6 @@
 """Cut a stream of events at what looks like the end of one. A wrong guess only sends two chunks to `salvage`."""
 
 import os
-import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from traceql.readers.chrome.events import Events, events_for
+from traceql.readers.chrome.events import BOUNDARY, Events, events_for
 from traceql.readers.chrome.fields import Decoding
 from traceql.readers.limits import MAX_EVENT_BYTES
 from traceql.readers.source import Source
 
 CHUNK_BYTES = 1 << 20
-_BOUNDARY = re.compile(rb"\}\s*,(?=\s*\{)")
 
 
 class Extent(NamedTuple):
@@ -64,7 +62,7 @@ def from_stream(blocks: Iterator[bytes]) -> Iterator[bytes]:
     for block in blocks:
         searched = max(0, len(pending) - 4096)
         pending += block
-        while boundary := _BOUNDARY.search(pending, max(CHUNK_BYTES, searched)):
+        while boundary := BOUNDARY.search(pending, max(CHUNK_BYTES, searched)):
             yield bytes(memoryview(pending)[: boundary.end()])
             pending, searched = pending[boundary.end() :], 0
         if len(pending) > MAX_EVENT_BYTES:
@@ -79,7 +77,7 @@ def from_file(source: Source, start: int) -> Iterator[Extent]:
     while start < size:
         probe, boundary, reach = start + CHUNK_BYTES, None, 1 << 12
         while not boundary and probe + reach // 8 < size and reach <= MAX_EVENT_BYTES * 2:
-            boundary, reach = _BOUNDARY.search(Extent(path, probe, probe + reach).read()), reach * 8
+            boundary, reach = BOUNDARY.search(Extent(path, probe, probe + reach).read()), reach * 8
         end = min(size, probe + (boundary.end() if boundary else MAX_EVENT_BYTES))
         yield Extent(path, start, end)
         source.progress(end / size)

@@ -1,14 +1,17 @@
 """Events to lines of text. This runs in worker processes too, so it does without Polars.
 
-Values pass through as the JSON text that they are, between separators that valid JSON cannot hold.
+Values pass through as the JSON text that they are, between separators that valid JSON cannot hold. What many events
+share (kind, name and track) is their *route*: it is written once for each chunk, and a line has only its number.
 """
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
+from hashlib import blake2b
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -18,13 +21,22 @@ from traceql.readers.chrome.fields import Decoding
 from traceql.vocabulary import categories
 from traceql.vocabulary.host import ANNOTATION
 
-SECTION_BREAK, LINE_BREAK, FIELD_BREAK = b"\x1d", b"\x1e", b"\x1f"
-LINE_START = ("kind", "phase", "name", "pid", "tid", "rank", "ts", "dur")  # a flow has its id in place of `dur`
+ROUTES_BREAK, SECTION_BREAK, LINE_BREAK, FIELD_BREAK = b"\x1c", b"\x1d", b"\x1e", b"\x1f"
+ROUTE = ("kind", "phase", "name", "pid", "tid", "rank", "route")
+LINE_START = ("route", "ts", "dur")  # a flow has its id in place of `dur`
+BOUNDARY = re.compile(rb"\}\s*,(?=\s*\{)")  # what looks like the end of an event
 
+_RUN_BYTES = 1 << 17  # decoded at once: the objects of so many fit in a core's cache
 _NOTHING = Raw(b"")
 _SECTION_OF = dict.fromkeys(("kernels", "copies", "memsets", "graphs"), "gpu") | {"counters": "python"}
 _is_annotation = re.compile(ANNOTATION).search
-Route = tuple[int, bytes, Callable[[Any], Any] | None, bool]
+Route = tuple[int, bytes, Callable[[Any], Any] | None, bool, bytes]
+
+
+class _Section(NamedTuple):
+    routes: list[bytes]
+    fields: list[bytes | Raw]  # of the present run
+    lines: list[bytes]
 
 
 class Events:
@@ -60,27 +72,44 @@ class Events:
         """The lines of a run of whole events, or None if it is anything else."""
         _keep_freed_memory()
         try:
-            return self.to_lines(self._decode_many(b"[%b]" % chunk.rstrip(b", \t\r\n")))
+            return self.to_lines(self._runs(chunk.rstrip(b", \t\r\n")))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
 
-    def to_lines(self, events: list[Any]) -> bytes:
-        sections: list[list[bytes | Raw]] = [[] for _ in self._sections]
-        route_of, no_args = self._route, self.args_type()
-        for event in events:
-            if event.cat == "ac2g":  # a third of all events, and the correlation says the same
-                continue
-            route = route_of(event.ph, event.cat, event.name, event.pid, event.tid)
-            if route is None:
-                continue
-            section, start, values, is_single = route
-            if is_single:
-                sections[section] += (start, event.ts, event.dur or event.id, values(event.args or no_args))  # type: ignore[misc]
-            elif values is None:
-                sections[section] += (start, event.ts, event.dur or event.id)
-            else:
-                sections[section] += (start, event.ts, event.dur or event.id, *values(event.args or no_args))
-        return SECTION_BREAK.join(map(FIELD_BREAK.join, sections))
+    def _runs(self, chunk: bytes) -> Iterator[list[Any]]:
+        start, text = 0, memoryview(chunk)
+        with suppress(msgspec.DecodeError):  # the cut was inside an event
+            while boundary := BOUNDARY.search(chunk, start + _RUN_BYTES):
+                yield self._decode_many(b"".join((b"[", text[start : boundary.start() + 1], b"]")))
+                start = boundary.end()
+        yield self._decode_many(b"".join((b"[", text[start:], b"]")))
+
+    def to_lines(self, runs: Iterable[list[Any]]) -> bytes:
+        sections = [_Section([], [], []) for _ in self._sections]
+        met: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        no_args = self.args_type()
+        for events in runs:
+            for event in events:
+                if event.cat == "ac2g":  # a third of all events, and the correlation says the same
+                    continue
+                key = (event.ph, event.cat, event.name, event.pid, event.tid)
+                try:
+                    fields, start, values, is_single = met[key]
+                except KeyError:
+                    if (route := self._route(*key)) is None:
+                        continue
+                    index, start, values, is_single, text = route
+                    sections[index].routes.append(text)
+                    met[key] = (fields := sections[index].fields, start, values, is_single)
+                fields += (start, event.ts, event.dur or event.id)
+                if is_single:
+                    fields.append(values(event.args or no_args))
+                elif values:
+                    fields += values(event.args or no_args)
+            for section in sections:
+                section.lines.append(FIELD_BREAK.join(section.fields))
+                section.fields.clear()
+        return SECTION_BREAK.join(b"".join((*section.routes, ROUTES_BREAK, *section.lines)) for section in sections)
 
     def _find_route(
         self, phase: str, category: str, name: str, pid: int | str | None, tid: int | str | None
@@ -91,7 +120,9 @@ class Events:
         rank, process = _split_rank(pid)
         texts = map(_escaped, (kind, phase, name))
         index, values, is_single = self._sections[section]
-        return index, LINE_BREAK + FIELD_BREAK.join((*texts, _track(process), _track(tid), rank)), values, is_single
+        text = FIELD_BREAK.join((*texts, _track(process), _track(tid), rank, b""))
+        number = b"%d" % int.from_bytes(blake2b(text, digest_size=7).digest())  # the same in every worker
+        return index, LINE_BREAK + number, values, is_single, LINE_BREAK + text + number
 
 
 events_for = cache(Events)

@@ -10,7 +10,7 @@ from traceql.model.metadata import Metadata
 from traceql.model.recording import Recording
 from traceql.readers.chrome.fields import Decoding, Field
 from traceql.readers.chrome.layout import Document
-from traceql.readers.chrome.lines import batches, parse
+from traceql.readers.chrome.lines import Batch, batches
 from traceql.readers.chrome.pairs import close_pairs
 from traceql.readers.chrome.pool import decoder_for
 from traceql.readers.source import Source
@@ -29,7 +29,7 @@ class FlatTrace:
         )  # these profilers close theirs
         with decoder_for(document) as decode:
             parts = [rows for _, rows in batches(document.decoding, document.lines(decode))]
-        events = pl.concat(parts or [parse("events", fields, b"")]).with_columns(
+        events = pl.concat(parts or [Batch("events", fields).take()]).with_columns(
             pl.col("phase", "kind").cast(pl.String)
         )
         spans, halves = events.filter(PHASE == "X"), events.filter(PHASE.is_in(["B", "E"]))

@@ -75,7 +75,7 @@ class Document:
             )
             self.lost_events += saved.lost_events
             self.lost_bytes += saved.lost_bytes
-            yield self._events.to_lines(saved.events)
+            yield self._events.to_lines([saved.events])
             if saved.array_ended:
                 self._read_trailer(saved.rest, (content(chunk) for chunk, _ in decoded))
                 return

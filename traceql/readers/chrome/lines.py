@@ -1,59 +1,85 @@
 """Parse decoded lines into a table for each section."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import polars as pl
 
 from traceql.model.names import renamed
 from traceql.model.wording import valid_unicode
-from traceql.readers.chrome.events import FIELD_BREAK, LINE_BREAK, LINE_START, SECTION_BREAK
+from traceql.readers.chrome.events import FIELD_BREAK, LINE_BREAK, LINE_START, ROUTE, ROUTES_BREAK, SECTION_BREAK
 from traceql.readers.chrome.fields import Decoding, Field
 
 BATCH_BYTES = 3 << 20
 _TIME = pl.Decimal(38, 3)  # microseconds, held as whole nanoseconds
-_START = dict.fromkeys(LINE_START, pl.String()) | {"pid": pl.Int64(), "tid": pl.Int64(), "ts": _TIME, "dur": _TIME}
+_ROUTE = dict.fromkeys(ROUTE, pl.String()) | dict.fromkeys(("pid", "tid", "route"), pl.Int64())
+_START = dict(zip(LINE_START, (pl.Int64(), _TIME, _TIME), strict=True))
 _TYPES = {"integer": pl.Int64(), "number": pl.Float64(), "text": pl.String(), "json": pl.String()}
 _HAVE_IDS = ("flows", "events")
 
 
+class Batch:
+    """The lines of one section from several chunks."""
+
+    def __init__(self, section: str, fields: tuple[Field, ...]) -> None:
+        self.section = section
+        self.lines = bytearray()
+        self._fields = fields
+        self._routes: dict[bytes, None] = {}
+
+    def add(self, text: bytes) -> None:
+        routes, _, lines = text.partition(ROUTES_BREAK)
+        self._routes |= dict.fromkeys(routes.split(LINE_BREAK)[1:])
+        self.lines += lines
+
+    def take(self) -> pl.DataFrame:
+        """Its rows, which leaves it empty. Text is categorical."""
+        rows, routes = _values(self.section, self._fields, self.lines), _routes(self._routes)
+        self.lines, self._routes = bytearray(), {}
+        return rows.join(routes, on="route", how="left", maintain_order="left").drop("route")
+
+
 def batches(decoding: Decoding, lines: Iterable[bytes]) -> Iterator[tuple[str, pl.DataFrame]]:
-    """Each section's rows, a batch at a time. Text is categorical."""
-    pending = [(name, fields, bytearray()) for name, fields in decoding.sections]
+    """Each section's rows, a batch at a time."""
+    pending = [Batch(*section) for section in decoding.sections]
     for text in lines:
-        for (name, fields, batch), section in zip(pending, text.split(SECTION_BREAK), strict=True):
-            batch += section
-            if len(batch) > BATCH_BYTES:
-                yield name, parse(name, fields, batch)
-                batch.clear()
-    yield from ((name, parse(name, fields, batch)) for name, fields, batch in pending if batch)
+        for batch, section in zip(pending, text.split(SECTION_BREAK), strict=True):
+            batch.add(section)
+            if len(batch.lines) > BATCH_BYTES:
+                yield batch.section, batch.take()
+    yield from ((batch.section, batch.take()) for batch in pending if batch.lines)
 
 
-def parse(section: str, fields: tuple[Field, ...], batch: bytes | bytearray) -> pl.DataFrame:
+def _routes(lines: Iterable[bytes]) -> pl.DataFrame:
+    text = LINE_BREAK.join([b"", *lines])
+    routes = _read(text, _ROUTE).with_columns(pl.col("name", "kind").fill_null(""))
+    routes = routes.with_columns(pl.col(pl.String).cast(pl.Categorical))
+    if b"\\" not in text:
+        return routes
+    return routes.with_columns(name=renamed(routes["name"], lambda name: _text(f'"{name}"') if "\\" in name else name))
+
+
+def _values(section: str, fields: tuple[Field, ...], lines: bytearray) -> pl.DataFrame:
     schema = _START | {field.name: _TYPES[field.kind] for field in fields}
     schema |= {"dur": pl.String()} if section in _HAVE_IDS else {}
-    text = FIELD_BREAK.join(name.encode() for name in schema) + batch + LINE_BREAK
     try:
-        rows = _read(text, schema)
+        rows = _read(lines, schema)
     except pl.exceptions.PolarsError:  # a number is quoted, or is none
-        rows = _read(text, dict.fromkeys(schema, pl.String()))
+        rows = _read(lines, dict.fromkeys(schema, pl.String()))
         rows = rows.with_columns(_number(name, dtype) for name, dtype in schema.items() if dtype != pl.String)
     if section in _HAVE_IDS:
         rows = rows.with_columns(_number("dur", _TIME), id=pl.col("dur").str.strip_chars('"'))
     start, length = (pl.col(column).to_physical().cast(pl.Int64, strict=False) for column in ("ts", "dur"))
     rows = rows.with_columns(
-        pl.col("name", "kind").fill_null(""), start_ns=start, end_ns=start + length.clip(-1, 2**61)
+        pl.col(pl.String).exclude("id").cast(pl.Categorical), start_ns=start, end_ns=start + length.clip(-1, 2**61)
     ).drop("ts", "dur")
-    rows = rows.with_columns(pl.col(pl.String).exclude("id").cast(pl.Categorical))
-    decoded = {field.name: renamed(rows[field.name], _text) for field in fields if field.kind == "text"}
-    if b"\\" in batch:
-        decoded["name"] = renamed(rows["name"], lambda name: _text(f'"{name}"') if "\\" in name else name)
-    return rows.with_columns(**decoded)
+    texts = (rows[field.name] for field in fields if field.kind == "text")
+    return rows.with_columns(renamed(column, _text).alias(column.name) for column in texts if column.count())
 
 
-def _read(text: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame:
+def _read(lines: bytes | bytearray, schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
     return pl.read_csv(
-        text,
+        b"".join((FIELD_BREAK.join(name.encode() for name in schema), lines, LINE_BREAK)),
         separator=FIELD_BREAK.decode(),
         eol_char=LINE_BREAK.decode(),
         quote_char=None,

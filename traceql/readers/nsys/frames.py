@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from traceql.model.frames import GPU_FRAMES, LAUNCH_SHAPE, Wanted
-from traceql.model.recording import Recording
+from traceql.model.recording import Recording, distinct
 from traceql.model.wording import listing, size
 from traceql.readers.nsys.database import is_cut_off
 from traceql.readers.nsys.fields import EVENT_RECORDS, Scan, scans_for
@@ -26,19 +26,20 @@ _COPY_KINDS = {
     **dict.fromkeys((5, 6, 7, 8), "d2d"),
     **{9: "h2h", 10: "p2p", 13: "d2d"},
 }
-_SYNC_KIND = pl.coalesce("kind", "newer_kind")  # exports of old reports keep the kind in a column of its own
+_NO_ID = [-1, 2**32 - 1]
 _MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Managed", 5: "Device", 6: "Managed"}
 
 
 def build_recording(source: Source, database: Path, wanted: Wanted) -> Recording:
     with open_export(database) as export:
         frames = _read_tables(source, scans_for(export, wanted))
-        if "syncs" in frames and frames["syncs"].select(_SYNC_KIND.is_in([1, 2]).any()).item():
-            frames |= _read_tables(source, scans_for(export, wanted, EVENT_RECORDS))
+        if "syncs" in frames:
+            syncs = frames["syncs"].with_columns(kind=_sync_kind())
+            needs_events = syncs["kind"].is_in(["event", "stream_wait"]).any()
+            records = _read_tables(source, scans_for(export, wanted, EVENT_RECORDS)) if needs_events else {}
+            frames["syncs"] = _with_events(syncs, records.pop("events", None))
         strings = Strings(export, frames.values())
         meta = read_metadata(export)
-    if "syncs" in frames:
-        frames["syncs"] = _syncs(frames["syncs"], frames.pop("events", None))
     frames |= nvtx_frames(frames.pop("nvtx"), strings) if "nvtx" in frames else {}
     frames = {name: _FINISH[name](rows, strings) if name in _FINISH else rows for name, rows in frames.items()}
     frames |= _with_owners(frames)
@@ -52,8 +53,8 @@ def build_recording(source: Source, database: Path, wanted: Wanted) -> Recording
 
 def _with_owners(frames: dict[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
     """GPU rows that name no process, as page migrations may not, belong to the one that called CUDA if it is alone."""
-    unowned = [name for name in GPU_FRAMES if name in frames and frames[name]["pid"].min() == 0]
-    callers = frames["api_calls"]["pid"].unique() if unowned and "api_calls" in frames else pl.Series()
+    unowned = [name for name in GPU_FRAMES if name in frames and 0 in distinct(frames[name], "pid")]
+    callers = distinct(frames["api_calls"], "pid") if unowned and "api_calls" in frames else []
     return {
         name: frames[name].with_columns(pl.col("pid").replace(0, callers[0])) for name in unowned if len(callers) == 1
     }
@@ -75,20 +76,17 @@ def _read_tables(source: Source, scans: list[Scan]) -> dict[str, pl.DataFrame]:
 
 def _joined(batches: list[pl.DataFrame]) -> pl.DataFrame:
     """One chunk a column, made a column at a time. Polars would copy misaligned chunks in every later operation."""
-    columns = pl.concat(batches, how="diagonal_relaxed").get_columns()
+    rows = pl.concat(batches, how="diagonal_relaxed")
     batches.clear()
-    whole, constants = [], []
-    while columns:
-        column = columns.pop()
-        if (
-            column.name in ("pid", "tid", "device", "stream")
-            and not column.has_nulls()
-            and column.min() == column.max()
-        ):
-            constants.append(pl.lit(column.min(), column.dtype).alias(column.name))  # kept as a single value
-        else:
-            whole.append(column.rechunk())
-    return pl.DataFrame(whole).with_columns(constants)
+    constants = _constants(rows)
+    rows = rows.drop(constants)
+    return pl.DataFrame([rows.drop_in_place(name).rechunk() for name in rows.columns]).with_columns(**constants)
+
+
+def _constants(rows: pl.DataFrame) -> dict[str, pl.Expr]:
+    """Polars keeps a literal as a single value."""
+    values = {name: distinct(rows, name) for name in ("pid", "tid", "device", "stream") if name in rows}
+    return {name: pl.lit(found[0], rows.schema[name]) for name, found in values.items() if len(found) == 1}
 
 
 def _narrowed(rows: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
@@ -103,7 +101,7 @@ def _narrowed(rows: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
     if "correlation" in rows:
         rows = rows.with_columns(pl.col("correlation").cast(pl.UInt32, strict=False))
     # Copy what is left: any column still in ADBC's memory would keep the whole wide batch alive.
-    return rows.with_columns(pl.col(pl.Int64) + 1 - 1, pl.col(pl.String).str.slice(0) + "")
+    return rows.with_columns(pl.col(pl.Int64) + 1 - 1, pl.col(pl.String).str.slice(0) + "", **_constants(rows))
 
 
 def _copies(rows: pl.DataFrame, _: Strings) -> pl.DataFrame:
@@ -125,10 +123,23 @@ def _copies(rows: pl.DataFrame, _: Strings) -> pl.DataFrame:
     )
 
 
-def _syncs(rows: pl.DataFrame, events: pl.DataFrame | None) -> pl.DataFrame:
-    """An event's id is used again and again, so without `eventSyncId` a wait is for its latest record."""
+def _sync_kind() -> pl.Expr:
+    """Some versions write one kind for another. Whether a row names an event and a stream gives that away."""
+    recorded = pl.coalesce("kind", "newer_kind")  # exports of old reports keep it in a column of its own
+    has_no_event, has_stream = pl.col("event").is_in(_NO_ID), pl.col("stream") >= 0
+    kind = (
+        pl.when(has_no_event & recorded.is_in([1, 2]))
+        .then(pl.when(has_stream).then(3).otherwise(4))
+        .when(~has_no_event & (pl.col("event") > 0) & (recorded == 3))
+        .then(2)
+        .otherwise(recorded)
+    )
     kinds = {1: "event", 2: "stream_wait", 3: "stream", 4: "device"}
-    rows = rows.with_columns(_SYNC_KIND.replace_strict(kinds, default=None, return_dtype=pl.String))
+    return kind.replace_strict(kinds, default=None, return_dtype=pl.String)
+
+
+def _with_events(rows: pl.DataFrame, events: pl.DataFrame | None) -> pl.DataFrame:
+    """An event's id is used again and again, so without `eventSyncId` a wait is for its latest record."""
     if events is None or events.is_empty():
         return rows
     keys = ["pid", "event", *(["use"] if events["use"].count() and rows["use"].count() else [])]
