@@ -1,13 +1,22 @@
 """Interval algebra over frames with `start_ns` and `end_ns`. Intervals are half-open.
 
-A *set* is such a frame whose rows are sorted, disjoint and not empty, as `union` returns it.
+A *set* is such a frame whose rows are sorted, disjoint and not empty, as `union` returns it. Series are indexed
+with `[...]` here, since `gather` plans a query for each call and these are called by the hundred.
 """
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import add
+from typing import TypeVar
 
 import polars as pl
 
 START, END = pl.col("start_ns"), pl.col("end_ns")
 LENGTH = END - START
 EMPTY = pl.DataFrame(schema={"start_ns": pl.Int64, "end_ns": pl.Int64})
+Rows = TypeVar("Rows", pl.DataFrame, pl.Series)
+_TRUE = pl.Series([True])
+_BATCH_ROWS = 100_000
 
 
 def union(*frames: pl.DataFrame) -> pl.DataFrame:
@@ -15,15 +24,17 @@ def union(*frames: pl.DataFrame) -> pl.DataFrame:
     filled = [frame.select("start_ns", "end_ns") for frame in frames if frame.height]
     if not filled:
         return EMPTY
-    rows = pl.concat(filled)
-    if not rows.select((END > START).fill_null(False).all()).item():
-        rows = rows.filter(END > START)
-    if rows.is_empty():
+    starts, ends = pl.concat(filled)
+    if (lasts := ends > starts).has_nulls() or not lasts.all():
+        starts, ends = starts.filter(lasts), ends.filter(lasts)
+    if starts.is_empty():
         return EMPTY
     # Sorting starts and ends apart keeps the count of open intervals at each instant, and needs no index.
-    starts, ends = (side if side.is_sorted() else side.sort() for side in rows)
-    opens = (starts > ends.shift(1)).fill_null(True)
-    return pl.DataFrame([starts.filter(opens), ends.filter(opens.shift(-1, fill_value=True))])
+    starts = starts if starts.is_sorted() else starts.sort()
+    ends = ends if ends.is_sorted() else ends.sort()
+    breaks = starts[1:] > ends[:-1]
+    starts = starts.filter(pl.concat([_TRUE, breaks], rechunk=True)).rechunk()
+    return pl.DataFrame([starts, ends.filter(pl.concat([breaks, _TRUE], rechunk=True)).rechunk()])
 
 
 def span(start: int, end: int) -> pl.DataFrame:
@@ -31,18 +42,21 @@ def span(start: int, end: int) -> pl.DataFrame:
 
 
 def length(intervals: pl.DataFrame) -> int:
-    return int(intervals.lazy().select(LENGTH.sum()).collect().item())
+    return sum(int((rows["end_ns"] - rows["start_ns"]).sum()) for rows in in_batches(intervals))
+
+
+def in_batches(rows: Rows) -> Iterator[Rows]:
+    """At least one. Working by batches keeps a huge trace's temporaries small, and within the core's cache."""
+    return (rows.slice(start, _BATCH_ROWS) for start in range(0, len(rows) or 1, _BATCH_ROWS))
 
 
 def hull(*frames: pl.DataFrame) -> tuple[int, int] | None:
     """The first start and the last end."""
-    bounds = [
-        frame.select(START.min(), pl.max_horizontal(START.max(), END.max()).alias("end_ns"))
-        for frame in frames
-        if frame.height
-    ]
-    first, last = pl.concat([EMPTY, *bounds]).select(START.min(), END.max()).row(0)
-    return None if first is None else (first, last)
+    starts = [frame["start_ns"] for frame in frames]
+    if not (firsts := [first for times in starts if isinstance(first := times.min(), int)]):
+        return None
+    lasts = (times.max() for times in (*starts, *(frame["end_ns"] for frame in frames)))
+    return min(firsts), max(last for last in lasts if isinstance(last, int))
 
 
 def covered(a_set: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
@@ -52,13 +66,24 @@ def covered(a_set: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
     if windows.height == 1:  # a whole capture as one window needs no prefix sums
         start, end = windows.select(START, END).row(0)
         return a_set.lazy().select((END.clip(start, end) - START.clip(start, end)).sum()).collect().to_series()
+    if a_set.height > _BATCH_ROWS > 10 * windows.height:
+        return reduce(add, (covered(batch, windows) for batch in in_batches(a_set)))
     total = a_set.select(LENGTH.cum_sum()).to_series()
 
     def before(times: pl.Series) -> pl.Series:
         last = _last_started(a_set, times)
-        return (total.gather(last) - (a_set["end_ns"].gather(last) - times).clip(lower_bound=0)).fill_null(0)
+        beyond = a_set["end_ns"][last] - times
+        return (total[last] - beyond * (beyond > 0)).fill_null(0)
 
     return before(windows["end_ns"]) - before(windows["start_ns"])
+
+
+def overlapping(rows: pl.DataFrame, a_set: pl.DataFrame) -> pl.DataFrame:
+    """The rows that share some time with the set."""
+    return pl.concat(
+        batch.filter(a_set["end_ns"][_last_started(a_set, batch["end_ns"] - 1)] > batch["start_ns"], END > START)
+        for batch in in_batches(rows)
+    )
 
 
 def count_in(times: pl.Series, windows: pl.DataFrame) -> pl.Series:
@@ -95,8 +120,8 @@ def gaps(a_set: pl.DataFrame) -> pl.DataFrame:
 
 def containing(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
     """For each time, the index of the row that holds it, or null. The rows are sorted and do not overlap."""
-    last = _last_started(disjoint, times)
-    return last.zip_with((times < disjoint["end_ns"].gather(last)).fill_null(False), last.clear(1))
+    lasts = ((batch, _last_started(disjoint, batch)) for batch in in_batches(times))
+    return pl.concat((only_where(last, batch < disjoint["end_ns"][last]) for batch, last in lasts), rechunk=True)
 
 
 def outermost(rows: pl.DataFrame) -> pl.DataFrame:
@@ -110,14 +135,13 @@ def innermost(rows: pl.DataFrame, times: pl.Series) -> pl.DataFrame:
     if rows.is_empty():
         return rows.clear(len(times))
     rows = outer_first(rows)
-    return rows.select(pl.all().gather(holding(rows, enclosing(rows), times)))
+    return rows[holding(rows, enclosing(rows), times)]
 
 
 def enclosing(ordered: pl.DataFrame) -> pl.Series:
     """For rows as `outer_first` sorts them, the nearest earlier row that ends no sooner; found by pointer jumping."""
-    previous = pl.int_range(ordered.height, dtype=pl.UInt32, eager=True).shift(1)
-    has_one = ordered.select(END <= END.cum_max().shift(1)).to_series().fill_null(False)
-    previous = previous.zip_with(has_one, previous.clear(1))
+    position = pl.int_range(pl.len(), dtype=pl.UInt32)
+    previous = ordered.select(pl.when(END <= END.cum_max().shift(1)).then(position.shift(1))).to_series()
     return _climb(previous, ordered["end_ns"] - 1, ordered["end_ns"], None)
 
 
@@ -129,8 +153,8 @@ def holding(ordered: pl.DataFrame, parents: pl.Series, times: pl.Series) -> pl.S
 def _climb(pointers: pl.Series, times: pl.Series, ends: pl.Series, parents: pl.Series | None) -> pl.Series:
     """Move each pointer to its parent until it names a row that ends after its time."""
     moving = pl.int_range(len(pointers), dtype=pl.UInt32, eager=True)
-    while len(moving := moving.filter(ends.gather(pointers.gather(moving)) <= times.gather(moving))):
-        pointers = pointers.scatter(moving, (pointers if parents is None else parents).gather(pointers.gather(moving)))
+    while len(moving := moving.filter(ends[pointers[moving]] <= times[moving])):
+        pointers = pointers.scatter(moving, (pointers if parents is None else parents)[pointers[moving]])
     return pointers
 
 
@@ -140,4 +164,9 @@ def outer_first(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _last_started(rows: pl.DataFrame, times: pl.Series) -> pl.Series:
     started = rows["start_ns"].search_sorted(times, "right")
-    return (started - 1).zip_with((started > 0) & times.is_not_null(), started.clear(1))
+    return only_where(started - 1, (started > 0) & times.is_not_null() if times.has_nulls() else started > 0)
+
+
+def only_where(values: pl.Series, holds: pl.Series) -> pl.Series:
+    """Null where `holds` is false or null."""
+    return values.zip_with(holds, pl.Series([None], dtype=values.dtype))

@@ -12,7 +12,7 @@ from traceql.analysis.steps.timed import TimedProcess
 from traceql.analysis.steps.traced import TracedProcess
 from traceql.model.frames import EVENT_FRAMES
 from traceql.model.names import Named, per_name, renamed, search
-from traceql.model.recording import Recording
+from traceql.model.recording import Recording, distinct
 from traceql.model.settings import Settings
 
 
@@ -43,6 +43,8 @@ class Analysis:
             return pl.Series(kinds, dtype=pl.Categorical)
 
         kind = per_name(kernels["name"], by_name)
+        if not kind.count():
+            return dict(self.recording.frames) | {"kernels": kernels.with_columns(collective=pl.lit(None, kind.dtype))}
         if kernels["collective"].count():  # the recorded one tells all-to-all from send/receive
             recorded = renamed(kernels["collective"], collective_kind)
             kind = pl.select(pl.when(kind.is_not_null()).then(recorded.fill_null(kind))).to_series()
@@ -53,7 +55,7 @@ class Analysis:
         """The processes that have a timeline."""
         if not self.recording.traits.has_timeline:
             return []
-        pids = sorted({pid for name in EVENT_FRAMES for pid in _distinct(self.frames[name]["pid"])})
+        pids = sorted({pid for name in EVENT_FRAMES for pid in distinct(self.frames[name], "pid") if pid is not None})
         if len(pids) <= 1:
             by_pid = {pids[0] if pids else None: self.frames}
         else:
@@ -114,9 +116,3 @@ class Analysis:
             for device, busy in process.activity.busy_by_device.items():
                 by_device.setdefault((process.rank, device), []).append(busy)
         return {device: intervals.union(*sets) if sets[1:] else sets[0] for device, sets in by_device.items()}
-
-
-def _distinct(numbers: pl.Series) -> list[int]:
-    """Most traces have one process, and that is quicker to see than to count."""
-    low = numbers.min()
-    return ([low] if low == numbers.max() else numbers.unique().drop_nulls().to_list()) if isinstance(low, int) else []

@@ -126,7 +126,9 @@ class Entry:
 
         # Columns without a value are restored on reading.
         frames = {
-            name: frame.select(column.name for column in frame if column.null_count() < frame.height)
+            name: frame.select(
+                column for column, nulls in frame.null_count().row(0, named=True).items() if nulls < frame.height
+            )
             for name, frame in recording.frames.items()
             if frame.height
         }

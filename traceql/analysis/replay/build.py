@@ -1,12 +1,14 @@
 """Build the graph of consecutive steps, such that replaying it unchanged gives the recorded times."""
 
 from bisect import bisect_right, insort
+from math import inf
+from operator import attrgetter
 
 import polars as pl
 
 from traceql.analysis.replay.events import Call, Events, Record, events_of
 from traceql.analysis.replay.graph import Edge, Graph, Node, Role
-from traceql.analysis.replay.waits import SKEW_NS, Done, Waits
+from traceql.analysis.replay.waits import SKEW_NS, Done, Waits, keep_sorted
 from traceql.analysis.steps.traced import TracedProcess
 
 _SYNCS = ("device_sync", "event_sync", "stream_sync")
@@ -14,6 +16,8 @@ _MARKERS, _ENTERED = -1, -2  # as threads: the markers, and the start of the lat
 _USUAL_DEPTH = 1024  # of the launch queue, where the trace never fills it
 _LEAST_DEPTH = 8
 _UNSEEN_WAIT_NS = 50_000
+_END = attrgetter("end")
+_NEVER = Done(-inf, 0)
 
 
 def build_graph(process: TracedProcess, steps: pl.DataFrame) -> Graph:
@@ -29,6 +33,8 @@ class _Builder:
         self._usual, self._waits, self._threads = events.usual, Waits(events), threads
         self._step_ends = steps["end_ns"].to_list()
         self._ends_with_copies = ends_with_copies
+        self._slow_ns = 3 * events.usual.launch + SKEW_NS  # for a launch call
+        self._late_ns = max(events.usual.latency, 2 * SKEW_NS)  # for a record
         self._step = -1
         self._work: list[dict[object, int]] = [{} for _ in self._step_ends]  # each step's last record on each stream
         self._latest: dict[int | None, Done] = {}  # each thread's last call
@@ -41,7 +47,7 @@ class _Builder:
         for stream, ends in events.earlier.items():
             for end in ends[-2 * _USUAL_DEPTH :]:
                 self._waits.note_record(None, stream, done := self._fixed(end))
-                insort(self._queue, done)
+                keep_sorted(self._queue, done)
         self._depth = self._queue_depth(events.calls)
         markers = [Call(time, time, _MARKERS, "", "marker") for time in starts]
         for call in sorted([*markers, *events.calls], key=lambda call: call.start):
@@ -62,40 +68,40 @@ class _Builder:
                 ends = sorted([*ends, *(record.end for record in call.records)])
                 continue
             outstanding = len(ends) - bisect_right(ends, call.start)
-            freed = bisect_right(ends, call.end + SKEW_NS) > len(ends) - outstanding
-            seen.append((outstanding, freed and self._is_slow(call) and call.records[0].extends_step))
-            insort(ends, max(record.end for record in call.records))
+            is_slow = call.end - call.start > self._slow_ns and call.records[0].extends_step
+            seen.append((outstanding, is_slow and bisect_right(ends, call.end + SKEW_NS) > len(ends) - outstanding))
+            insort(ends, max(map(_END, call.records)))
         most = max((outstanding for outstanding, _ in seen), default=0)
         blocked = sorted(outstanding for outstanding, is_blocked in seen if is_blocked and outstanding >= 0.8 * most)
         return blocked[len(blocked) // 2] if most >= _LEAST_DEPTH and len(blocked) > 1 else max(_USUAL_DEPTH, most + 1)
-
-    def _is_slow(self, call: Call) -> bool:
-        return call.end - call.start > 3 * self._usual.launch + SKEW_NS
 
     def _node(
         self, role: Role, start: float, end: float, edges: list[Edge], kind: str = "host", name: str | None = None
     ) -> Done:
         """It costs what is left between its last edge and `end`."""
-        return Done(end, self.graph.add(Node(role, self._step, start, end, edges, end - start, 0, kind, name)))
+        nodes = self.graph.nodes
+        nodes.append(Node(role, self._step, start, end, edges, end - start, 0, kind, name))
+        return Done(end, len(nodes) - 1)
 
     def _add(self, call: Call) -> None:
         if call.kind == "backlog":
             for record in call.records:
-                insort(self._queue, self._record(call, record, self._begin))
+                keep_sorted(self._queue, self._record(call, record, self._begin))
             return
         # Threads that hand over to each other, as the main one and autograd's do, make one chain.
         own = self._latest.get(call.tid)
-        over = [done for done in (*self._foreground.values(), *([own] if own else [])) if done.end <= call.start]
-        previous = max(over)
+        previous = own if own and own.end <= call.start else _NEVER
+        for done in self._foreground.values():
+            if previous.end <= done.end <= call.start and done is not previous:
+                previous = max(previous, done)
         if call.start - previous.end > _UNSEEN_WAIT_NS and (drained := self._waits.drained_at(call.start)):
             # The host goes on just as the GPU runs dry, so it waited in a call that was not recorded.
             previous = self._node(
                 Role.RETURN, drained.end, call.start, [Edge(previous.node), Edge(drained.node)], kind="wait"
             )
-        edges = [
-            Edge(previous.node),
-            *([Edge(own.node, min(call.start - own.end, 0))] if own and own != previous else []),
-        ]
+        edges = [Edge(previous.node)]
+        if own and own is not previous:
+            edges.append(Edge(own.node, min(call.start - own.end, 0)))
         done = self._node(Role.HOST, previous.end, call.start, edges)
         if in_foreground := self._threads is None or call.tid in (_MARKERS, *self._threads):
             self._foreground[_ENTERED] = done  # for what comes while this call is still under way
@@ -131,17 +137,19 @@ class _Builder:
             # With the queue full, a launch waits until an earlier one is over.
             freed = self._queue[-self._depth]
             if (
-                self._is_slow(call)
-                and len(self._queue) - bisect_right(self._queue, (call.start, 0)) >= 0.8 * self._depth
+                call.end - call.start > self._slow_ns
+                and len(self._queue) - bisect_right(self._queue, Done(call.start, 0)) >= 0.8 * self._depth
             ):
-                freed = self._queue[max(bisect_right(self._queue, (call.end + SKEW_NS, 0)) - 1, 0)]
+                freed = self._queue[max(bisect_right(self._queue, Done(call.end + SKEW_NS, 0)) - 1, 0)]
             if freed.end <= call.end + SKEW_NS:
                 start = max(start, end - self._usual.launch) if freed.end > call.start else start
                 edges.append(Edge(freed.node, start - freed.end if freed.end > call.start else 0))
         issue = self._node(Role.ISSUE, start, end, edges, kind="launch", name=call.name)
-        records = [self._record(call, record, issue) for record in call.records]
-        insort(self._queue, max(records))
-        return self._return(call, issue, records[-1:]) if blocks else issue
+        last = latest = self._record(call, first, issue)
+        for record in call.records[1:]:
+            latest = max(latest, last := self._record(call, record, issue))
+        keep_sorted(self._queue, latest)
+        return self._return(call, issue, [last]) if blocks else issue
 
     def _return(self, call: Call, host: Done, awaited: list[Done]) -> Done:
         if host.end < self._begin.end <= call.end + SKEW_NS:  # it sat out the backlog
@@ -155,20 +163,21 @@ class _Builder:
     def _record(self, call: Call, record: Record, issue: Done) -> Done:
         usual, waits, start = self._usual, self._waits, record.start
         previous = waits.last.get(record.stream)
-        after = [*([previous] if previous else []), *waits.before_record(call, record)]
+        after = waits.before_record(call, record)
+        if previous:
+            after.insert(0, previous)
         if start >= self._begin.end and (previous is None or previous.end < self._begin.end):
             after.append(self._begin)
 
-        ready, binding = issue.end + usual.latency, 0
+        ready, binding, between = issue.end + usual.latency, 0, usual.between
         edges = [Edge(issue.node, min(usual.latency, start - issue.end), "launch")]
-        latest = max(after).end + usual.between if after else ready
-        is_late = start - max(ready, latest) > max(usual.latency, 2 * SKEW_NS)
+        is_late = start - self._late_ns > ready and not (after and start - self._late_ns <= max(after).end + between)
         if is_late and (other := waits.just_before(start)) and other not in after and other.end > issue.end:
             after.append(other)
-        for end, source in after:
-            if end + usual.between >= ready:
-                ready, binding = end + usual.between, len(edges)
-            edges.append(Edge(source, min(usual.between, start - end)))
+        for source in after:
+            if source.end + between >= ready:
+                ready, binding = source.end + between, len(edges)
+            edges.append(Edge(source.node, min(between, start - source.end)))
         excess = max(start - ready, 0)
         if 0 < excess <= usual.most_latency:  # ordinary jitter belongs to the edge that was the last
             last = edges[binding]

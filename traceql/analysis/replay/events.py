@@ -105,8 +105,9 @@ def events_of(process: TracedProcess, steps: pl.DataFrame) -> Events:
 
 def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> list[Call]:
     """Those that launch, wait or mark a stream. The host's other calls are part of its work between them."""
-    frame = process.activity.api_calls.frame.lazy().with_row_index("launch")
-    calls = frame.filter(START.is_between(first, last, closed="left"), END.is_not_null()).collect()
+    frame = process.activity.api_calls.frame.select("name", START, END, "tid", "correlation")
+    rows = frame.select(launch=pl.arg_where(START.is_between(first, last, closed="left"))).to_series()
+    calls = frame[rows].with_columns(rows).drop_nulls("end_ns")
     named = Named(calls)
     kind = pl.coalesce(pl.when(named.mask(pattern)).then(pl.lit(name)) for name, pattern in _CALL_KINDS.items())
     launches = pl.when(pl.col("launch").is_in(gpu["launch"].implode())).then(pl.lit("launch"))
@@ -129,12 +130,16 @@ def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> 
         is_upload=matches(gpu["name"], "(?i)H(ost)?_?(to|2)_?D") & IS_COPY,
         is_pageable=matches(gpu["name"], "Pageable") & IS_COPY,
     )
-    for launch, row, start, end, device, stream, *rest in columns.rows():
-        records[launch].append(Record(row, start, end, (device, stream), *rest))
+    launch_of, row, start, end, device, stream, *rest = (column.to_list() for column in columns)
+    made = map(Record, row, start, end, zip(device, stream, strict=True), *rest)
+    for launch, record in zip(launch_of, made, strict=True):
+        records[launch].append(record)
     outermost: list[Call] = []
     open_on: dict[int | None, Call] = {}
-    for launch, *row in calls.select("launch", START, END, "tid", "name", "kind", "correlation").rows():
-        call = Call(*row)
+    launch_of, *fields = (
+        one.to_list() for one in calls.select("launch", START, END, "tid", "name", "kind", "correlation")
+    )
+    for launch, call in zip(launch_of, map(Call, *fields), strict=True):
         if (outer := open_on.get(call.tid)) is None or call.start >= outer.end or call.end > outer.end:
             outermost.append(outer := call)
             open_on[call.tid] = call

@@ -61,18 +61,22 @@ class Run:
 
     def path(self, step: int) -> Iterator[Piece]:
         """The pieces that tile a step, from its end backwards."""
-        index, floor = self.graph.ends[step + 1], self.ends[self.graph.ends[step]]
-        now = self.ends[index]
+        nodes, ends, holds = self.graph.nodes, self.ends, self.plan.holds
+        index, floor = self.graph.ends[step + 1], ends[self.graph.ends[step]]
+        now = ends[index]
         while now > floor:
-            node, edge, ready = self.graph.nodes[index], self._binding[index], self._ready[index]
+            node, edge, ready = nodes[index], self._binding[index], self._ready[index]
             at = self.plan.left_at.get(index, round((node.start + node.end) / 2)) if node.role == Role.HOST else None
-            reaches = [
-                (floor if edge is None else ready + self.plan.holds[index], node.kind, node.role != Role.EARLIER)
-            ]
-            if edge is not None:
-                reaches += [(ready, "wait", False), (self.ends[edge.source], edge.kind, False)]
-                index = edge.source
+            if edge is None:
+                yield Piece(step, node.kind, floor, now, node, at, node.role != Role.EARLIER)
+                return
+            reaches = (
+                (ready + holds[index], node.kind, True),
+                (ready, "wait", False),
+                (ends[edge.source], edge.kind, False),
+            )
             for start, kind, is_own in reaches:
-                if (start := max(start, floor)) < now:
-                    yield Piece(step, kind, start, now, node, at, is_own)
+                if start < now > floor:
+                    yield Piece(step, kind, start := max(start, floor), now, node, at, is_own)
                     now = start
+            index = edge.source

@@ -2,7 +2,8 @@
 
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from traceql.analysis.replay.events import Call, Events, Record, Stream
 
@@ -12,9 +13,17 @@ _RECENT_EVENTS = 16
 _SAME_MOMENT_NS = 100
 
 
-class Done(NamedTuple):
+class Done(Struct, frozen=True, order=True, gc=False):
     end: float
     node: int
+
+
+def keep_sorted(finished: list[Done], done: Done) -> None:
+    """Records mostly end in the order of their launches."""
+    if finished and done.end <= finished[-1].end:
+        insort(finished, done)
+    else:
+        finished.append(done)
 
 
 class Waits:
@@ -36,7 +45,7 @@ class Waits:
 
     def note_record(self, tid: int | None, stream: Stream, done: Done) -> None:
         self.last[stream], self._current[tid] = done, stream
-        insort(self._finished, done)
+        keep_sorted(self._finished, done)
 
     def note_call(self, call: Call) -> None:
         if call.kind == "record":

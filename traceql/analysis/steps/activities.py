@@ -19,7 +19,7 @@ PART_ROLES = {
 
 def foreground_threads(activity: Activity, marker_tid: int | None) -> list[int] | None:
     """The marker's thread and those that launch a fair share, such as autograd's. None means all."""
-    launches = activity.launch_calls["tid"].value_counts()
+    launches = activity.launch_calls.lazy().group_by("tid").agg(count=pl.len()).collect()
     threads: list[int] = launches.filter(pl.col("count") >= pl.col("count").sum() / 10)["tid"].to_list()
     return (threads if marker_tid is None else [marker_tid, *threads]) or None
 

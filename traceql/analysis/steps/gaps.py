@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from traceql.analysis.intervals import END, START
+from traceql.analysis.intervals import END, START, containing, in_batches, only_where
 from traceql.analysis.limits import LAUNCH_LATENCY_US
 from traceql.analysis.tree.activity import IS_COPY, Activity
 
@@ -12,26 +12,23 @@ HANDED = pl.col("handed_ns")
 
 def find_gaps(activity: Activity, busy: pl.DataFrame, records: pl.Expr | None = None) -> pl.DataFrame:
     """All time outside `busy`, the union of `records`. A gap is queued from `handed_ns`; null if that is unknown."""
-    gpu = (
-        activity.gpu.select(START, END, "kind", "launch", "launch_ns")
-        if records is None
-        else activity.gpu.filter(records)
-    )
-    gpu = gpu.drop_nulls("end_ns") if gpu["end_ns"].has_nulls() else gpu
-    returned = pl.lit(activity.of_launch("end_ns", gpu))
-    handed = pl.when(IS_COPY & (returned >= END)).then("launch_ns").otherwise(returned)
-    gpu = gpu.select(START, handed_ns=handed + round(LAUNCH_LATENCY_US(activity.limits) * 1000))
-    gpu = gpu if gpu["start_ns"].is_sorted() else gpu.sort(START)
-    ending = gpu["handed_ns"].gather(gpu["start_ns"].search_sorted(busy["start_ns"], "left"))
-    last = pl.Series([_FOREVER])  # nothing ends the last gap, so nothing was handed over in it
-    gaps = pl.DataFrame(
-        {
-            "start_ns": pl.concat([-last, busy["end_ns"].rename("")]),
-            "end_ns": pl.concat([busy["start_ns"].rename(""), last]),
-            "handed_ns": pl.concat([ending.rename(""), last]),
-        }
-    )
-    return gaps.with_columns(HANDED.clip(START, END))
+    gpu = activity.gpu.select(START, END, "kind", "launch", "launch_ns", "device")
+    latency_ns, starts, ends = round(LAUNCH_LATENCY_US(activity.limits) * 1000), *busy
+    handed = starts.clear(busy.height).rename("handed_ns")
+    for rows in reversed([*in_batches(gpu)]):  # so of records that start together, the first counts
+        rows = rows.filter(END.is_not_null(), pl.lit(True) if records is None else records).reverse()
+        returned = pl.lit(activity.of_launch("end_ns", rows))
+        times = rows.select(pl.when(IS_COPY & (returned >= END)).then("launch_ns").otherwise(returned) + latency_ns)
+        gap = containing(busy, rows["start_ns"])
+        ends_gap = starts[gap] == rows["start_ns"]
+        gap, times = gap.filter(ends_gap), times.filter(ends_gap)
+        opened = ends[only_where(gap - 1, gap > 0)].fill_null(-_FOREVER)
+        handed.scatter(gap, times.select(pl.all().clip(opened, starts[gap])).to_series())
+    # Three pieces that share the memory of `busy`. Nothing ends the last gap, so nothing was handed over in it.
+    edge = pl.Series([_FOREVER])
+    pieces = [(-edge, starts[:1], handed[:1]), (ends[:-1], starts[1:], handed[1:]), (ends[-1:], edge, edge)]
+    pieces = pieces if busy.height else [(-edge, edge, edge)]
+    return pl.concat(pl.DataFrame(dict(zip(("start_ns", "end_ns", "handed_ns"), one, strict=True))) for one in pieces)
 
 
 def starved(gaps: pl.DataFrame) -> pl.DataFrame:

@@ -28,7 +28,7 @@ def host_causes(
 
     def during(*frames: pl.DataFrame) -> pl.DataFrame:
         rows = pl.concat(on_threads(rows, process.threads).select("name", START, END) for rows in frames).drop_nulls()
-        return rows.filter(intervals.covered(gaps, rows) > 0)
+        return intervals.overlapping(rows, gaps)
 
     def of_system(pattern: str) -> pl.DataFrame:
         return system.matching(pattern).with_columns(name=(pl.col("name").cast(pl.String) + "()").cast(pl.Categorical))
@@ -44,9 +44,10 @@ def host_causes(
     yield "garbage-collection", during(activity.annotations(host.GARBAGE_COLLECTION))
     if churns:
         yield "allocator", allocating
+    slow_calls = activity.api_calls.frame.lazy().filter(LENGTH >= _FIRST_USE_NS).collect()
     starting = during(
         activity.annotations(any_of((host.SET_UP_CALL, host.AUTOTUNING)), calls=True),
-        Named(activity.api_calls.frame.filter(LENGTH >= _FIRST_USE_NS)).matching(host.LAUNCH, unless=host.GRAPH_LAUNCH),
+        Named(slow_calls).matching(host.LAUNCH, unless=host.GRAPH_LAUNCH),
         of_system(host.CHILD_PROCESS_CALL),
     )
     once = [rows for rows, is_repeated in ((compiling, repeats(compiling)), (allocating, churns)) if not is_repeated]

@@ -28,9 +28,13 @@ def doing_at(process: TracedProcess, times: pl.Series) -> pl.DataFrame:
         rows = rows.select(pl.selectors.by_name("name", "start_ns", "end_ns", "tid", "kind", require_all=False))
         if ordered.is_empty():
             return rows.clear()
-        rows = rows.filter(START <= ordered[-1], END > ordered[0])
-        following = ordered.gather(ordered.search_sorted(rows["start_ns"], "left"))
-        return on_threads(rows.filter(following < rows["end_ns"]), process.threads)
+        return on_threads(pl.concat(map(holding_any, intervals.in_batches(rows))), process.threads)
+
+    def holding_any(rows: pl.DataFrame) -> pl.DataFrame:
+        first, last = intervals.hull(rows) or (0, 0)
+        near = ordered.filter(ordered.is_between(first, last))
+        following = near.search_sorted(rows["start_ns"], "left")
+        return rows.filter(near[intervals.only_where(following, following < len(near))] < rows["end_ns"])
 
     ranges, ops = around(process.frames["ranges"]), around(process.frames["ops"])
     if process.markers and not process.markers.inferred:

@@ -188,9 +188,8 @@ class TracedProcess(Process):
         """Their kernels, as rows of `Tree.records` in the order of each stream."""
         key = (windows["step"][0], windows.height)
         if key not in self._kernels:
-            rows = self.tree.records.filter(
-                IS_KERNEL & END.is_not_null() & pl.lit(self.belongs(self.activity.gpu, windows))
-            )
+            gpu = self.activity.gpu
+            rows = self.tree.records_at(self.belongs(gpu, windows).arg_true()).filter(IS_KERNEL, END.is_not_null())
             self._kernels[key] = rows.sort("device", "stream", START)
         return self._kernels[key]
 

@@ -12,9 +12,10 @@ from traceql.analysis.intervals import END, START
 from traceql.analysis.lexicon import Lexicon
 from traceql.analysis.limits import CLOCK_OFFSET_US
 from traceql.analysis.tree.corrections import clock_offsets, impossible_rows
-from traceql.analysis.tree.launches import launch_rows
+from traceql.analysis.tree.launches import Launches
 from traceql.model.frames import GPU_FRAMES, HOST_FRAMES
 from traceql.model.names import Named
+from traceql.model.recording import distinct
 from traceql.model.thresholds import Limits
 from traceql.vocabulary import host
 
@@ -67,14 +68,12 @@ class Activity:
             "memsets": _kind("memset"),
             "graphs": _kind("graph"),
         }
-        columns = ("name", "start_ns", "end_ns", "device", "stream", "correlation")
-        present = [name for name in GPU_FRAMES if self.frames[name].height] or ["kernels"]
-        parts = [self.frames[name].select(*columns, kind=kinds[name]) for name in present]
-        gpu = pl.concat(parts, how="vertical_relaxed", rechunk=True)
-        launch = launch_rows(self.api_calls, gpu)
-        gpu = gpu.drop("correlation").with_columns(
-            launch=launch, launch_ns=self.api_calls.frame["start_ns"].gather(launch)
-        )
+        launches, parts = Launches(self.api_calls), []
+        for name in [name for name in GPU_FRAMES if self.frames[name].height] or ["kernels"]:
+            launch = launches.rows_for(self.frames[name])
+            own = self.frames[name].select("name", START, END, "device", "stream", kind=kinds[name])
+            parts.append(own.with_columns(launch=launch, launch_ns=self.api_calls.frame["start_ns"][launch]))
+        gpu = pl.concat(parts, how="vertical_relaxed")  # shares the frames' memory
         if offsets := clock_offsets(gpu, CLOCK_OFFSET_US(self.limits) * 1000):
             shift = pl.sum_horizontal(pl.col("device").eq_missing(device) * ns for device, ns in offsets.items())
             gpu = gpu.with_columns(START + shift, END + shift)
@@ -98,7 +97,7 @@ class Activity:
 
     def of_launch(self, column: str, records: pl.DataFrame | None = None) -> pl.Series:
         """For rows of `gpu`, a column of the call that launched each."""
-        return self.api_calls.frame[column].gather((self.gpu if records is None else records)["launch"])
+        return self.api_calls.frame.select(column)[(self.gpu if records is None else records)["launch"]].to_series()
 
     @cached_property
     def devices(self) -> list[int | None]:
@@ -116,7 +115,7 @@ class Activity:
 
     @cached_property
     def busy_by_device(self) -> dict[int | None, pl.DataFrame]:
-        return {device: intervals.union(self.on_device(device)) for device in self.gpu["device"].unique().sort()}
+        return {device: intervals.union(self.on_device(device)) for device in distinct(self.gpu, "device")}
 
     @cached_property
     def busy(self) -> pl.DataFrame:

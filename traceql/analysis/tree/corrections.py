@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from traceql.analysis import intervals
 from traceql.analysis.intervals import END, LENGTH, START
 
 _WILD = 10  # times the longest sound record of its name, or else of the trace
@@ -18,13 +19,8 @@ def impossible_rows(gpu: pl.DataFrame) -> pl.Series:
     suspects = gpu.lazy().with_row_index().filter(LENGTH >= _LEAST_NS).top_k(_MOST_SUSPECTS, by=LENGTH).collect()
     if suspects.is_empty():
         return suspects["index"]
-    spans = suspects.select(START, END).sort(START)
-    reach = spans.select(END.cum_max()).to_series()
-    started = spans["start_ns"].search_sorted(gpu["start_ns"], "left")
-    is_inside = (started > 0) & (gpu["end_ns"] < reach.gather((started.cast(pl.Int64) - 1).clip(lower_bound=0)))
+    is_inside = intervals.containing(intervals.union(suspects), gpu["start_ns"]).is_not_null()
     inside = gpu.lazy().filter(is_inside).select(*_LANE, "launch", later_start=START, later_end=END).collect()
-    if inside.is_empty():
-        return suspects["index"].clear()
     is_later = (pl.col("later_start") > START) & (pl.col("later_end") < END)
     is_later &= pl.col("launch").is_not_null() & (pl.col("launch") != pl.col("launch_right"))
     pairs = suspects.lazy().select("index", "launch", START, END, *_LANE).join(inside.lazy(), on=_LANE)

@@ -2,41 +2,46 @@
 
 import polars as pl
 
+from traceql.analysis.intervals import in_batches, only_where
 from traceql.model.names import Named
 from traceql.vocabulary import host
 
-_BATCH_ROWS = 500_000  # bounds the memory of a look-up
 _FAR_NEARER = 1000
 CORRELATION = pl.col("correlation")
 
 
-def launch_rows(api_calls: Named, records: pl.DataFrame) -> pl.Series:
-    """For each record, the position of its launch among the calls; null if that was not recorded."""
-    submits = pl.lit(api_calls.mask(host.SUBMISSION)) & (CORRELATION > 0)
-    rows = api_calls.frame.select(pl.arg_where(submits)).to_series().alias("launch")
-    if rows.is_empty():
-        return rows.clear(records.height)
-    known = api_calls.frame["correlation"].gather(rows)
-    if not known.is_sorted():
-        order = known.arg_sort()
-        known, rows = known.gather(order), rows.gather(order)
-    wanted = records["correlation"].cast(known.dtype, strict=False)
-    if (known.slice(1) == known.slice(0, len(known) - 1)).any():
-        calls = pl.DataFrame([known, rows, api_calls.frame["start_ns"].gather(rows).alias("call_ns")])
-        return _nearest_earlier(calls, pl.DataFrame([wanted, records["start_ns"]]))
+class Launches:
+    """The calls that hand work over, by their correlation id."""
 
-    def look_up(batch: pl.Series) -> pl.Series:
-        # Records come roughly in launch order, so each batch needs only a stretch of the calls.
-        low, high = batch.to_frame().select(low=pl.all().min(), high=pl.all().max()).fill_null(0).row(0)
-        first = known.search_sorted(int(low), "left")
-        near = known.slice(first, known.search_sorted(int(high), "right") - first).rechunk()
-        index = near.search_sorted(batch, "left")
-        index = index.zip_with(index < len(near), index.clear(1))
-        found = (near.gather(index) == batch).fill_null(False)
-        return rows.slice(first, len(near)).gather(index.zip_with(found, index.clear(1)))
+    def __init__(self, api_calls: Named) -> None:
+        self._calls = api_calls.frame
+        submits = pl.lit(api_calls.mask(host.SUBMISSION)) & (CORRELATION > 0)
+        rows = self._calls.select(pl.arg_where(submits)).to_series().alias("launch")
+        ids = self._calls["correlation"][rows]
+        if not ids.is_sorted():
+            order = ids.arg_sort()
+            ids, rows = ids[order], rows[order]
+        self._ids, self._rows = ids, rows
 
-    batches = (wanted.slice(start, _BATCH_ROWS) for start in range(0, len(wanted), _BATCH_ROWS))
-    return pl.concat([rows.clear(), *map(look_up, batches)], rechunk=True)
+    def rows_for(self, records: pl.DataFrame) -> pl.Series:
+        """For each record, the position of its launch among the calls; null if that was not recorded."""
+        ids, rows = self._ids, self._rows
+        if rows.is_empty():
+            return rows.clear(records.height)
+        wanted = records["correlation"].cast(ids.dtype, strict=False)
+        if (ids[1:] == ids[:-1]).any():
+            calls = pl.DataFrame([ids, rows, self._calls["start_ns"][rows].alias("call_ns")])
+            return _nearest_earlier(calls, pl.DataFrame([wanted, records["start_ns"]]))
+        return pl.concat(map(self._look_up, in_batches(wanted)), rechunk=True)
+
+    def _look_up(self, wanted: pl.Series) -> pl.Series:
+        """Records come roughly in launch order, so a batch needs only a stretch of the calls."""
+        first = self._ids.search_sorted(pl.Series([wanted.min() or 0], dtype=wanted.dtype), "left")[0]
+        last = self._ids.search_sorted(pl.Series([wanted.max() or 0], dtype=wanted.dtype), "right")[0]
+        near = self._ids[first:last]
+        index = near.search_sorted(wanted, "left")
+        index = only_where(index, index < len(near))
+        return self._rows[first:last][only_where(index, near[index] == wanted)]
 
 
 def _nearest_earlier(calls: pl.DataFrame, records: pl.DataFrame) -> pl.Series:

@@ -154,27 +154,34 @@ class Tree:
 
     @cached_property
     def classes(self) -> pl.Series:
-        """For each row of `activity.gpu`, its `kernel_class`; null if it is no kernel.
-
-        The operator is the better evidence, but a matrix operator also launches helpers that only move data.
-        """
-        gpu, by_name, by_operator = self.activity.gpu, pl.col("by_name"), pl.col("by_operator")
-        both = gpu.select(
-            KIND,
-            by_name=renamed(gpu["name"], class_by_name),
-            by_operator=renamed(self.code["operator"], class_by_operator),
-        )
-        is_helper = by_operator.is_in(MATRIX_CLASSES) & by_name.is_in(["memory", "elementwise", "softmax"])
-        own = pl.when(by_operator.is_null() | is_helper).then(by_name).otherwise(by_operator)
-        kind = pl.when(KIND == "collective").then(pl.lit("collective", pl.Categorical)).when(KIND == "kernel").then(own)
-        return both.select(kernel_class=kind).to_series()
+        """For each row of `activity.gpu`, its `kernel_class`; null if it is no kernel."""
+        return _classes(self.activity.gpu, self.code)
 
     @cached_property
     def records(self) -> pl.DataFrame:
         """`activity.gpu` with its code, its `kernel_class` and its position as `row`."""
         return self.activity.gpu.hstack(self.code).with_columns(self.classes).with_row_index("row")
 
+    def records_at(self, rows: pl.Series) -> pl.DataFrame:
+        """Some rows of `records`, without making the rest."""
+        gpu, code = self.activity.gpu[rows], self.code[rows]
+        return gpu.hstack(code).with_columns(_classes(gpu, code), row=rows)
+
     def operator_behind(self, tids: pl.Series, times: pl.Series) -> pl.Series:
         """The innermost operator there that does more than allocate; failing that, the innermost."""
         working = Nesting(Named(self.operators.rows).matching("^", unless=host.ALLOCATING_OP))
         return working.value_at("name", tids, times).fill_null(self.operators.value_at("name", tids, times))
+
+
+def _classes(gpu: pl.DataFrame, code: pl.DataFrame) -> pl.Series:
+    """The operator is the better evidence, but a matrix operator also launches helpers that only move data."""
+    by_name, by_operator = pl.col("by_name"), pl.col("by_operator")
+    both = gpu.select(
+        KIND,
+        by_name=renamed(gpu["name"], class_by_name),
+        by_operator=renamed(code["operator"], class_by_operator),
+    )
+    is_helper = by_operator.is_in(MATRIX_CLASSES) & by_name.is_in(["memory", "elementwise", "softmax"])
+    own = pl.when(by_operator.is_null() | is_helper).then(by_name).otherwise(by_operator)
+    kind = pl.when(KIND == "collective").then(pl.lit("collective", pl.Categorical)).when(KIND == "kernel").then(own)
+    return both.select(kernel_class=kind).to_series()
