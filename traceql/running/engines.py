@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
@@ -119,4 +120,7 @@ def _available_memory() -> int:
 def _run_locally(tasks: list[bytes], count: int) -> Iterator[bytes | None]:
     threads = {"POLARS_MAX_THREADS": str(max(1, available_cores() // count))}
     with Pool(run_task, count, on_death=_report_death, env=threads) as pool:
-        yield from pool.map(tasks, ahead=8 * count)
+        answers = pool.map(tasks, ahead=8 * count)
+        yield next(answers)
+        import_module("traceql.detectors._running")  # for the job's findings, while the workers are still busy
+        yield from answers
