@@ -150,3 +150,20 @@ def test_more_odd_files(cli):
 def test_a_sync_is_of_its_call_s_kind_in_old_exports_too(name, kinds):
     counted = traceql.query(CORPUS / f"nsys/{name}.sqlite", "select kind, count(*) from syncs group by kind")
     assert dict(counted.rows()) == kinds
+
+
+def test_stopping_the_profiler_is_no_part_of_the_last_step():
+    steps = result("attention-rocm").steps
+    assert steps["duration_ns"][-1] == pytest.approx(steps["duration_ns"][-2], rel=0.05)
+
+
+def test_fusing_gets_no_credit_for_a_cold_launch():
+    assert finding(result("rocm-mi250"), "unfused-elementwise").predicted_speedup < 1.1
+
+
+def test_compiled_code_is_not_told_to_use_torch_compile():
+    assert 'backend="inductor"' in finding(result("diff-test"), "unfused-elementwise").fix
+
+
+def test_a_method_is_named_without_its_object_s_address():
+    assert "numpy.ndarray.astype" in finding(result("timesformer"), "host-bound").evidence["ranges"]

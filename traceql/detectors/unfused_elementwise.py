@@ -20,6 +20,7 @@ from traceql.vocabulary import host
 from traceql.vocabulary.kernels import EAGER_ELEMENTWISE
 
 _LEAST_CHAIN = 3
+_STALLED = 20  # an operator this many times the usual is held up by something that fusing leaves, such as a module load
 
 
 def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
@@ -34,12 +35,14 @@ def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
     fused = rows.filter(pl.int_range(pl.len()).over("chain") > 0)
     operators = scope.traced.tree.operators
     calls = operators.at(scope.traced.activity.of_launch("tid", fused), fused["launch_ns"])
-    launching = intervals.union(operators.rows[calls.drop_nulls()])
+    launching = intervals.union(operators.rows[calls.drop_nulls()].filter(LENGTH <= _STALLED * LENGTH.median()))
     optimizer = intervals.union(scope.traced.activity.annotations(host.OPTIMIZER_STEP))
     in_optimizer = rows.filter(intervals.containing(optimizer, rows["launch_ns"]).is_not_null())
     fix = "Fuse them with torch.compile, or use a fused operator such as F.rms_norm."
     if 2 * intervals.length(in_optimizer) > intervals.length(rows):
         fix = "Most are the optimizer's: construct it with fused=True."
+    elif 2 * intervals.length(rows.filter(matches(rows["operator"], host.COMPILED_REGION))) > intervals.length(rows):
+        fix = 'Most are in compiled code whose backend does not fuse: pass backend="inductor" to torch.compile.'
     return Waste(
         rows, "Chains of elementwise kernels", fix, "if each chain is one launch of its longest kernel", launching
     )

@@ -36,6 +36,8 @@ OPTIMIZER_STEP = rf"^Optimizer\.step#|^torch\.optim\.\w+(\.\w+)?\.step$|{_DEEPSP
 OPTIMIZER_WORK = rf"^Optimizer\.|^torch\.optim\.|{_DEEPSPEED_STEP}"
 CPU_OPTIMIZER = r"(?i)cpu_?(adam|adagrad|lion)\w*\.step|cpu_(adam|adagrad|lion)\.py\(\d+\): step$"
 LOOP_ENDED = "traceql_loop_ended"  # Capture's mark in a last pass that was no iteration
+PROFILER_STOP = r"ProfilerStop$|profiler\w*\.py\(\d+\): stop(_trace)?$"
+COMPILED_REGION = r"^(CompiledFunction|Torch-Compiled Region)"
 FORWARD = r"(?i)^(## )?(\w+[.:] ?)?(forward|fwd)( ##)?$"
 BACKWARD = r"(?i)^(## )?(\w+[.:] ?)?(backward|bwd)( ##)?$"
 BACKWARD_OP = r"^autograd::engine::evaluate_function|Backward\d*$"
@@ -47,6 +49,7 @@ ALLOCATING_OP = r"^aten::(new_)?(empty|resize)\w*$"
 HOST_COLLECTIVE = r"^gloo:"
 MODULE = r"^nn\.Module: (.+?)(?:_\d+)?$"
 PYTHON_FUNCTION = r"^(.+)\((\d+)\): (.*)$"
+BUILT_IN_METHOD = r"^<built-in method (\w+) of ([\w.]+) object at 0x\w+>$"
 TORCH_FUNCTION = r"(^|[/\\])torch[/\\].*\(\d+\): "
 MULTIPROCESS_LOADER = r"_MultiProcessingDataLoaderIter|dataloader\.py\(\d+\): _try_get_data"
 

@@ -70,8 +70,9 @@ def shared_findings(traces: list[TraceSummary], job_findings: Iterable[Finding] 
                 )
             )
         elif len(trace.processes) > 1 and worst.pid is not None:
-            pids = f"process{'es' if group[1:] else ''} {listing(str(finding.pid) for _, finding in group)}"
-            shared.append(Shared(worst, pids, f"process {worst.pid}" if group[1:] else None))
+            pids = sorted({finding.pid for _, finding in group if finding.pid is not None})
+            who = f"process{'es' if pids[1:] else ''} {listing(map(str, pids))}"
+            shared.append(Shared(worst, who, f"process {worst.pid}" if pids[1:] else None))
         else:
             shared.append(Shared(worst, None))
     # A job's finding goes before the ranks' own, which it often explains.

@@ -7,6 +7,7 @@ from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.steps.activities import on_threads
 from traceql.analysis.steps.traced import TracedProcess
 from traceql.analysis.tree.activity import KIND
+from traceql.vocabulary import host
 
 _SAMPLES = 1000
 _RETURN_LAG_NS = 50_000  # a blocking call returns about when the GPU finishes; the two clocks differ by this much
@@ -46,9 +47,10 @@ def doing_at(process: TracedProcess, times: pl.Series) -> pl.DataFrame:
         "api_call": around(process.frames["api_calls"]),
         "os_call": around(os_calls(process)),
     }
-    return pl.DataFrame(
-        {name: intervals.innermost(rows, times)["name"].cast(pl.String) for name, rows in sources.items()}
-    )
+    names = {name: intervals.innermost(rows, times)["name"].cast(pl.String) for name, rows in sources.items()}
+    # An object's address would make one method look like many.
+    method = pl.col("python").str.replace(host.BUILT_IN_METHOD, "${2}.${1}").str.strip_prefix("type.")
+    return pl.DataFrame(names).with_columns(method)
 
 
 def occupations(process: TracedProcess, gaps: pl.DataFrame) -> list[tuple[str, float]]:

@@ -108,11 +108,15 @@ def _opening(
 
 
 def opened_by(activity: Activity, rows: pl.DataFrame, *, encloses: bool) -> Markers:
-    """Passes from sorted markers of one thread. If they do not enclose, the last runs to the thread's last event."""
+    """Passes from sorted markers of one thread.
+
+    If they do not enclose, the last runs to the thread's last event, or to the call that stops the profiler.
+    """
     tid, last_start, end = rows["tid"][0], rows["start_ns"][-1], rows["end_ns"][-1]
     if not encloses:
         later = (activity.frames[name].filter(pl.col("tid") == tid, last_start <= START) for name in HOST_FRAMES)
-        end = max(end, (intervals.hull(*later) or (0, end))[1])
+        stops = activity.annotations(host.PROFILER_STOP, calls=True).filter(pl.col("tid") == tid, last_start < START)
+        end = max(end, min([(intervals.hull(*later) or (0, end))[1], *stops["start_ns"]]))
     passes = rows.select("name", START, end_ns=START.shift(-1, fill_value=end))
     return Markers(passes, _label(rows), tid, rows)
 
