@@ -167,3 +167,8 @@ def test_compiled_code_is_not_told_to_use_torch_compile():
 
 def test_a_method_is_named_without_its_object_s_address():
     assert "numpy.ndarray.astype" in finding(result("timesformer"), "host-bound").evidence["ranges"]
+
+
+def test_the_menu_offers_to_remove_the_host_work_that_holds_the_step():
+    best = traceql.whatif(SAMPLES / "torch/allocator-slowdown.json.gz").menu[0]
+    assert (best.change, best.speedup > 5) == ("--without '^hipFree$'", True)

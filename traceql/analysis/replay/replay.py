@@ -21,7 +21,7 @@ from traceql.model.summary import Holder
 _RECORDS, _LEAST_STEPS, _MOST_STEPS = 3_000, 3, 12  # as many steps as hold that many records, within these bounds
 _MOST_CANDIDATES = 200
 _AFFORDABLE_RECORDS = 30_000
-_NAMES, _NAMED_PIECES = 3, 200
+_NAMES, NAMED_PIECES = 3, 200
 _DELAYS = {Role.RECORD: "between records", Role.EARLIER: "earlier work", Role.ISSUE: "full launch queue"}
 _made: "WeakKeyDictionary[TracedProcess, dict[tuple[int, int], Replay | None]]" = WeakKeyDictionary()
 _PATH = {"step": pl.Int64, "kind": pl.String, "start_ns": pl.Int64, "end_ns": pl.Int64, "row": pl.UInt32}
@@ -172,7 +172,9 @@ class Replay:
             path = path.with_columns(at=pl.when(length.rank("ordinal", descending=True) <= named).then("at"))
         doing = doing_at(self.process, path["at"].drop_nulls())
         work = doing.select(
-            pl.coalesce("range", "api_call", "operator", "python", pl.lit("unmarked host code"))
+            pl.coalesce(
+                "range", "api_call", "operator", "python", pl.col("os_call") + "()", pl.lit("unmarked host code")
+            )
         ).to_series()
         on_host = work.clear(path.height).scatter(path["at"].is_not_null().arg_true(), work)
         on_gpu = renamed(self.process.activity.gpu["name"].gather(path["row"]), label).cast(pl.String)
@@ -180,7 +182,7 @@ class Replay:
 
     def holders(self, run: Run) -> list[Holder]:
         """Each kind on the critical path, the largest first, with the names that hold most."""
-        totals = self.critical_path(run, _NAMED_PIECES).group_by("kind", "name").agg(total=pl.sum("duration_ns"))
+        totals = self.critical_path(run, NAMED_PIECES).group_by("kind", "name").agg(total=pl.sum("duration_ns"))
         totals = totals.sort("total", "name", descending=[True, False]).with_columns(
             share=pl.col("total") / pl.sum("total")
         )
