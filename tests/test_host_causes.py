@@ -62,3 +62,25 @@ def test_backlog_is_left_out_and_a_busy_host_is_not(is_backlog, inspected):
     assert (first["duration_ns"], first["backlog_ns"]) == pytest.approx(
         (10 * MS, 30 * MS) if is_backlog else (40 * MS, 0), abs=50 * US
     )
+
+
+@pytest.mark.parametrize(("waits_at", "rules"), [(1, []), (10, ["gpu-waiting"])])
+def test_without_steps_a_wait_before_the_work_is_under_way_is_backlog(inspected, waits_at, rules):
+    run = Scenario()
+    for index in range(20):
+        run.kernel(MS if index else 5 * US, queued=True)
+    kernels = [at for at, event in enumerate(run.events) if event.category == "kernel"]
+    for at in kernels[waits_at:]:
+        event = run.events[at]
+        run.events[at] = event._replace(start=event.start + 400 * MS, end=event.end + 400 * MS)
+    assert [rule for rule, *_ in found(inspected(run))] == rules
+
+
+def test_copies_behind_unrecorded_kernels_are_an_empty_capture_and_no_more(inspected):
+    def body(run, _):
+        run.kernel(10 * MS, queued=True)
+        run.copy(10 * US, "d2h", 8)
+
+    run = loop(body)
+    run.events = [event for event in run.events if event.category != "kernel"]
+    assert found(inspected(run)) == [("empty-capture", "error", "kernels-not-recorded")]

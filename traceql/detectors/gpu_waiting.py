@@ -2,7 +2,8 @@
 
 A warning when queued time is a fifth of the steady step. Only waits longer than the launch latency count, so the
 microseconds between queued kernels do not. The host is not at fault, since it had handed the work over. The GPU may be
-serving another process, waiting for an event or a peer, or running kernels that were not recorded.
+serving another process, waiting for an event or a peer, or running kernels that were not recorded. A wait for work from
+before the capture does not count.
 
 The `gaps` table has each wait, with `kind` `queued`.
 
@@ -14,9 +15,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.intervals import LENGTH
+from traceql.analysis.intervals import LENGTH, START
 from traceql.analysis.limits import LAUNCH_LATENCY_US
 from traceql.analysis.replay.changes import Change
+from traceql.analysis.steps.backlog import under_way_ns
 from traceql.analysis.steps.gaps import queued
 from traceql.detectors._rule import Claim, Rule, Scope, Stage, speedup
 from traceql.model.thresholds import Threshold
@@ -29,7 +31,11 @@ def _check(scope: Scope) -> Iterator[Claim]:
     process, least_ns = scope.traced, max(SHARE(scope.limits) * scope.total_ns, 1e6)
     if process is None or not scope.is_complete or scope.windows["gpu_idle_ns"].sum() < least_ns:
         return
+    if not process.activity.has_launched_work:  # copies alone, waiting for the kernels that an empty capture lacks
+        return
     waits = queued(process.gaps).filter(LENGTH > LAUNCH_LATENCY_US(scope.limits) * 1000)
+    if not process.has_steps and waits.height:  # a first step leaves its backlog out; a whole window does not
+        waits = waits.filter(under_way_ns(process.activity.busy) < START)
     waits = intervals.subtract(
         intervals.intersect(waits, process.time_of(scope.windows)), scope.analysis.used_by_others(process)
     )

@@ -12,6 +12,11 @@ _OPENING_SHARE = 0.02  # of its own kernel time, which may run on a free stream 
 _LEAST_LATENCIES = 5
 
 
+def under_way_ns(work: pl.DataFrame) -> int:
+    """When the bulk of a set of work begins."""
+    return int(work.select(START.get((LENGTH.cum_sum() > _OPENING_SHARE * LENGTH.sum()).arg_max())).item())
+
+
 def backlog_ns(activity: Activity, passes: pl.DataFrame, is_own: pl.Series) -> int:
     """`passes` are the opening one and the next, if there is one."""
     start, work_end = passes["start_ns"][0], passes["work_end"][0]
@@ -19,9 +24,8 @@ def backlog_ns(activity: Activity, passes: pl.DataFrame, is_own: pl.Series) -> i
     kernels = intervals.union(own.filter(IS_LAUNCHED_WORK))
     if kernels.is_empty():
         return 0
-    begun = kernels.filter(LENGTH.cum_sum() > _OPENING_SHARE * LENGTH.sum())["start_ns"][0]
     set_aside = activity.gpu.filter(is_own & END.is_null())["start_ns"].drop_nulls()  # they did start when they say
-    begun = min([begun, *set_aside])
+    begun = min([under_way_ns(kernels), *set_aside])
     least = max(_LEAST_LATENCIES * LAUNCH_LATENCY_US(activity.limits) * 1000, ((work_end or begun) - start) / 100)
     if begun - start < least:
         return 0
