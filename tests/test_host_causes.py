@@ -2,6 +2,7 @@
 
 import pytest
 
+import traceql
 from fixtures.scenario import MS, US, Scenario
 from tests.conftest import finding, found
 
@@ -84,3 +85,15 @@ def test_copies_behind_unrecorded_kernels_are_an_empty_capture_and_no_more(inspe
     run = loop(body)
     run.events = [event for event in run.events if event.category != "kernel"]
     assert found(inspected(run)) == [("empty-capture", "error", "kernels-not-recorded")]
+
+
+def test_kernels_with_no_recorded_launch_are_given_as_the_reason_for_saying_less(tmp_path):
+    def body(run, _):
+        run.kernel(MS)
+        run.wait(8 * MS)
+        run.kernel(MS)
+        del run.events[-2]
+
+    path = loop(body).write(tmp_path / "run.json")
+    assert traceql.inspect(path).traces[0].hints[0].startswith("50% of kernel time has no recorded launch")
+    assert any("may be overstated" in warning for warning in traceql.whatif(path, graphs=True).warnings)

@@ -23,6 +23,7 @@ from traceql.model.wording import percent
 
 _LONG_GAP = 0.1  # of the judged time
 _MOST_PHASES = 12
+_MOST_UNLINKED_SHARE = 0.2
 _MOST_GRAPH_SHARE = 0.2  # of GPU time may be in unmatched graphs before that is said
 
 
@@ -93,7 +94,12 @@ def _hints(analysis: Analysis, process: TracedProcess) -> Iterator[str]:
     activity, match = process.activity, process.tree.graph_match
     unmatched = activity.gpu[match.replayed.filter(~match.replayed.is_in(match.matched["row"].implode()))]
     share = intervals.length(unmatched) / max(intervals.length(activity.gpu), 1)
-    if unmatched.height and (analysis.graph_trace or process.tree.graphs_built):
+    if activity.unlinked_share > _MOST_UNLINKED_SHARE:
+        yield (
+            f"{percent(activity.unlinked_share)} of kernel time has no recorded launch, so neither its code nor the "
+            "cause of the idle time before it is known; record the host's API calls, the driver's too."
+        )
+    elif unmatched.height and (analysis.graph_trace or process.tree.graphs_built):
         yield (
             f"{unmatched.height:,} kernels of CUDA graphs match no graph that was seen being built, "
             "so their operators are unknown."

@@ -167,6 +167,11 @@ def _warnings(lead: Replay, job: Together | None, change: Change, report: WhatIf
         yield "There is one steady step, so the overlap between steps is not seen; record several."
     if process.loss:
         yield "The capture is incomplete: missing kernels are replayed as waits."
+    if activity.unlinked_share > _LARGE:
+        yield (
+            f"{percent(activity.unlinked_share)} of kernel time has no recorded launch and holds up no step in the "
+            "replay, so gains may be overstated."
+        )
     costly = [
         *["Python stacks"] * ("python" in activity.op_kinds),
         *["shapes"] * bool(activity.ops.frame["input_dims"].count()),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.intervals import END, START
+from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.lexicon import Lexicon
 from traceql.analysis.limits import CLOCK_OFFSET_US
 from traceql.analysis.tree.corrections import clock_offsets, impossible_rows
@@ -55,6 +55,16 @@ class Activity:
             named.matching(pattern, unless=unless, columns=["name", "start_ns", "end_ns", "tid"]) for named in sources
         ]
         return pl.concat([rows for rows in found if rows.height] or found[:1], how="vertical_relaxed")
+
+    @cached_property
+    def unlinked_share(self) -> float:
+        """Of kernel time, that with no recorded launch. Work queued before the capture began does not count."""
+        if not self.gpu["launch"].has_nulls():
+            return 0
+        is_unlinked = pl.col("launch").is_null()
+        is_backlog = START < START.filter(~is_unlinked).min().over("device", "stream")
+        work = self.gpu.lazy().filter(IS_LAUNCHED_WORK).filter(~is_backlog.fill_null(False))
+        return float(work.select(LENGTH.filter(is_unlinked).sum() / LENGTH.sum().clip(1)).collect().item())
 
     @cached_property
     def span(self) -> tuple[int, int] | None:
