@@ -232,3 +232,19 @@ def test_a_newer_report_wins_over_its_old_export(cli):
     os.utime("job/run.nsys-rep")
     os.utime(export, (0, 0))
     assert cli("check", "job").code == 2
+
+
+@pytest.mark.parametrize("stops_ms", [125, 65])
+def test_steps_whose_work_was_still_queued_at_the_end_do_not_pass_a_limit(cli, inspected, stops_ms):
+    run = Scenario()
+    for step in range(12):
+        with run.range(f"ProfilerStep#{step}"):
+            for _ in range(4):
+                run.kernel(10 * MS, queued=True)
+            run.wait(5 * MS)
+    run.events = [event for event in run.events if event.end <= stops_ms * MS]
+    result = inspected(run)
+    assert result.steps.filter("steady")["duration_ns"].to_list() == pytest.approx(
+        [40 * MS] * (stops_ms // 40), rel=0.01
+    )
+    assert [cli("check", result.traces[0].path, "--max-step-ms", limit).code for limit in (35, 45)] == [1, 0]

@@ -97,3 +97,13 @@ def test_kernels_with_no_recorded_launch_are_given_as_the_reason_for_saying_less
     path = loop(body).write(tmp_path / "run.json")
     assert traceql.inspect(path).traces[0].hints[0].startswith("50% of kernel time has no recorded launch")
     assert any("may be overstated" in warning for warning in traceql.whatif(path, graphs=True).warnings)
+
+
+def test_a_loop_is_inferred_from_launches_when_most_kernels_were_queued_before_the_capture(inspected):
+    run = Scenario()
+    for _ in range(24):
+        for name in ("a_kernel", "b_kernel", "c_kernel"):
+            run.kernel(10 * MS, name, queued=True)
+        run.wait(10 * MS)
+    run.events = [event for event in run.events if event.start >= 170 * MS]
+    assert inspected(run).steps["duration_ns"].to_list() == [30 * MS] * 7

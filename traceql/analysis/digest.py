@@ -88,13 +88,14 @@ def mean_parts(steps: pl.DataFrame) -> dict[str, int]:
 
 def _step_summary(process: Process) -> StepSummary:
     working, steps = process.working, process.steps
+    never_ran = pl.col("partial") & (pl.col("launches") > 0) & (pl.col("kernels") == 0)
     return StepSummary(
         pid=process.pid,
         marker=process.marker,
         inferred=process.is_inferred,
         count=steps.height,
         idle=int(steps["idle"].sum()),
-        median_ns=median_ns(working) if process.has_steps else None,
+        median_ns=median_ns(working.filter(~never_ran)) if process.has_steps else None,
         gpu_idle_ns=None if process.unknown else int(working["gpu_idle_ns"].sum()),
         breakdown_ns={part: int(working[f"{part}_ns"].sum()) for part in PARTS},
         unknown=list(process.unknown),

@@ -103,11 +103,9 @@ def _kernel_failures(digest: Digest, position: int, settings: Settings) -> Itera
 
 
 def _step_failures(digest: Digest, position: int, settings: Settings) -> Iterator[Reason]:
-    limit, median, mfu = (
-        settings.max_step_ms,
-        digest.summary.processes[position].steps.median_ns,
-        digest.details[position].mfu,
-    )
+    limit, mfu, steps = settings.max_step_ms, digest.details[position].mfu, digest.summary.processes[position].steps
+    # Steps that were cut short or not recorded must not bring the median under the limit.
+    median = None if steps.median_ns is None else max(steps.median_ns, steps.steady_median_ns or 0)
     if limit is not None and median is None:
         yield "max-step-ms", "It has no working steps to time.", NAME_STEPS
     elif limit is not None and median is not None and median > limit * 1e6:

@@ -35,7 +35,7 @@ STEP_COLUMNS = (
         "0.2",
         steady=flag("It worked, and is none of `warmup`, `lost`, `unrecorded` and `partial`"),
         unrecorded=flag("Its operators ran while GPU collection was switched off"),
-        partial=flag("A last step that the capture or the loop cut short"),
+        partial=flag("One of the last steps, which the capture or the loop cut short"),
         backlog_ns=integer("Time left out before it, in which the GPU ran earlier work"),
         queued_ns=integer("The part of `gpu_idle_ns` in which the next record had already been launched"),
     )

@@ -88,7 +88,7 @@ def _from_kernels(activity: Activity) -> Markers | None:
     repeated = counts.filter(pl.col("len") >= _LEAST_SEQUENCES)
     if repeated.height < _LEAST_DISTINCT_KERNELS:
         return None
-    when = "launch_ns" if activity.gpu["launch_ns"].null_count() < activity.gpu.height / 2 else "start_ns"
+    when = "launch_ns" if activity.gpu["launch_ns"].count() else "start_ns"  # the time by which steps claim their work
     work = activity.gpu.lazy().filter(IS_LAUNCHED_WORK).select("name", time=when).drop_nulls().collect()
     work = work if work["time"].is_sorted() else work.sort("time", maintain_order=True)
     for name in repeated.sort("len", START).unique("len", keep="first", maintain_order=True)["name"][:_CANDIDATES]:

@@ -8,6 +8,7 @@ from traceql.analysis.steps.backlog import backlog_ns
 from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, Activity
 
 _MOST_CAPTURES = 32  # whose backlog is looked for
+_UNRUN_SHARE = 0.1  # of a step's launches may be left in the queue, and it still counts as whole
 
 
 def tile(activity: Activity, passes: pl.DataFrame, first_start: int | None) -> pl.DataFrame:
@@ -24,8 +25,9 @@ def tile(activity: Activity, passes: pl.DataFrame, first_start: int | None) -> p
         backlog = backlog.scatter(openings, [backlog_ns(activity, steps.slice(at, 2), step == at) for at in openings])
     own_start = pl.when("opens").then(pl.max_horizontal(START + backlog, pl.lit(first_start, pl.Int64)))
     end = pl.max_horizontal(END, "work_end", own_start).cum_max()
+    steps = steps.with_columns(lost=_lost(activity, steps))
     return steps.with_columns(
-        lost=_lost(activity, steps),
+        partial=pl.col("partial") | _left_queued(activity, steps),
         backlog_ns=backlog,
         host_start_ns=START,
         host_ns=LENGTH,
@@ -64,3 +66,16 @@ def _lost(activity: Activity, passes: pl.DataFrame) -> pl.Series:
     # Work still queued behind the last record when the capture stopped was never run, rather than lost.
     still_queued = (first_launch > (last_launch or 0)) & (first_launch < (last_end or 0))
     return suspects & ~still_queued & (intervals.count_in(unlinked, passes) == 0)
+
+
+def _left_queued(activity: Activity, passes: pl.DataFrame) -> pl.Series | bool:
+    """The last passes of a host that ran ahead, whose work was still queued when the capture stopped."""
+    work = activity.gpu.lazy().filter(IS_LAUNCHED_WORK)
+    last_end, last_launch = work.select(END.max(), pl.col("launch_ns").max()).collect().row(0)
+    if last_end is None or last_launch is None:
+        return False
+    unrun = activity.launches.filter(activity.launches > last_launch)
+    if unrun.is_empty() or unrun[0] >= last_end:
+        return False
+    is_cut = (intervals.count_in(unrun, passes) > _UNRUN_SHARE * passes["launches"]) & ~passes["lost"]
+    return is_cut & bool(passes["kernels"].filter(~is_cut).sum())
