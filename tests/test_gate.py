@@ -248,3 +248,17 @@ def test_steps_whose_work_was_still_queued_at_the_end_do_not_pass_a_limit(cli, i
         [40 * MS] * (stops_ms // 40), rel=0.01
     )
     assert [cli("check", result.traces[0].path, "--max-step-ms", limit).code for limit in (35, 45)] == [1, 0]
+
+
+def test_launches_behind_a_stalled_stream_at_the_end_are_not_lost(inspected):
+    run = Scenario()
+    run.kernel(100 * MS, queued=True)
+    run.kernel(MS, queued=True)
+    for _ in range(12):
+        run.wait(10 * MS)
+        run.stream = 7
+        run.kernel(50 * MS, queued=True)
+        run.stream = 8
+        run.kernel(MS, queued=True)
+    run.events = [event for event in run.events if event.end <= 125 * MS]
+    assert "incomplete-capture" not in [rule for rule, *_ in found(inspected(run))]

@@ -100,6 +100,7 @@ def _skipped(activity: Activity) -> pl.Series:
 def _queue_edge(activity: Activity) -> int:
     """Launches after this may have been queued when the capture stopped, on a stream that had fallen behind."""
     streams = activity.gpu.drop_nulls(["launch_ns", "end_ns"]).group_by("device", "stream")
-    behind = streams.agg(END.max(), pl.max("launch_ns")).filter(END >= activity.launches[-1])
+    lag = (START.max() - pl.col("launch_ns").max()).clip(0)  # a launch may wait as long as the stream's last one did
+    behind = streams.agg(pl.max("launch_ns"), reach=END.max() + lag).filter(pl.col("reach") >= activity.launches[-1])
     edge: int | None = behind.select(pl.min("launch_ns")).item()
     return 2**62 if edge is None else edge
