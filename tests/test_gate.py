@@ -262,3 +262,25 @@ def test_launches_behind_a_stalled_stream_at_the_end_are_not_lost(inspected):
         run.kernel(MS, queued=True)
     run.events = [event for event in run.events if event.end <= 125 * MS]
     assert "incomplete-capture" not in [rule for rule, *_ in found(inspected(run))]
+
+
+def test_a_backlog_does_not_stand_in_for_lost_kernels(inspected):
+    run = Scenario()
+    for index in range(60):
+        run.kernel(MS, queued=True)
+        if index < 20:
+            del run.events[-2]  # launched before the capture
+        elif index % 5 == 0:
+            del run.events[-1]
+    run.sync()
+    assert ("incomplete-capture", "error", "launches-without-kernels") in found(inspected(run))
+
+
+def test_copies_that_go_on_do_not_hide_a_lost_tail_of_kernels(inspected):
+    run = Scenario()
+    for index in range(50):
+        run.kernel(MS)
+        if index >= 40:
+            del run.events[-1]
+        run.copy(MS, "d2d", 8)
+    assert ("incomplete-capture", "error", "lost-tail") in found(inspected(run))

@@ -52,7 +52,10 @@ def _tail(activity: Activity) -> pl.Series:
         return tail.clear()
     drained = activity.api_calls.matching(host.DEVICE_SYNC + "|StreamSynchronize").select(START.max()).item()
     had_time = (tail >= last_record) & (tail < last - max(lag or 0, _SETTLED_NS))
-    ran = tail.filter(had_time | (tail < (drained or first)))
+    # A stream runs in order, so a copy on the kernels' stream shows that what came before it has run.
+    busiest = work.group_by("device", "stream").len().sort("len", "device", "stream").tail(1)
+    copied = gpu.lazy().join(busiest, on=["device", "stream"], how="semi").select(pl.max("launch_ns")).collect().item()
+    ran = tail.filter(had_time | (tail < max(drained or first, copied or first)))
     has_unlinked = work.filter(pl.col("launch").is_null(), START > last_linked).select(pl.len()).collect().item()
     return ran if len(ran) > LOST_TAIL_SHARE(activity.limits) / 2 * len(launches) and not has_unlinked else ran.clear()
 
@@ -87,9 +90,7 @@ def _skipped(activity: Activity) -> pl.Series:
     if missing.is_empty():
         return missing["start_ns"]
     # Some profilers link no record of a graph to its launch.
-    unlinked = gpu.filter(
-        IS_LAUNCHED_WORK, pl.col("launch").is_null(), START.fill_null(2**62) > missing["start_ns"][0]
-    ).height
+    unlinked = activity.unlinked.filter(START.fill_null(2**62) > missing["start_ns"][0]).height
     graphs = int(matches(missing["name"], host.GRAPH_LAUNCH).sum())
     # Sound captures drop one record in hundreds, so graph launches are held against their own number.
     share, graph_launches = LOST_LAUNCH_SHARE(activity.limits), activity.api_calls.matching(host.GRAPH_LAUNCH).height

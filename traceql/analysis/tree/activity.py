@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from traceql.analysis import intervals
-from traceql.analysis.intervals import END, LENGTH, START
+from traceql.analysis.intervals import END, START
 from traceql.analysis.lexicon import Lexicon
 from traceql.analysis.limits import CLOCK_OFFSET_US
 from traceql.analysis.tree.corrections import clock_offsets, impossible_rows
@@ -57,14 +57,21 @@ class Activity:
         return pl.concat([rows for rows in found if rows.height] or found[:1], how="vertical_relaxed")
 
     @cached_property
-    def unlinked_share(self) -> float:
-        """Of kernel time, that with no recorded launch. Work queued before the capture began does not count."""
+    def unlinked(self) -> pl.DataFrame:
+        """Kernels and graphs with no recorded launch, less those that were queued before the capture began."""
         if not self.gpu["launch"].has_nulls():
-            return 0
+            return intervals.EMPTY
         is_unlinked = pl.col("launch").is_null()
         is_backlog = START < START.filter(~is_unlinked).min().over("device", "stream")
-        work = self.gpu.lazy().filter(IS_LAUNCHED_WORK).filter(~is_backlog.fill_null(False))
-        return float(work.select(LENGTH.filter(is_unlinked).sum() / LENGTH.sum().clip(1)).collect().item())
+        work = self.gpu.lazy().filter(IS_LAUNCHED_WORK)
+        return work.filter(is_unlinked, ~is_backlog.fill_null(False)).select(START, END).collect()
+
+    @cached_property
+    def unlinked_share(self) -> float:
+        """Of kernel time."""
+        if self.unlinked.is_empty():
+            return 0
+        return intervals.length(self.unlinked) / max(intervals.length(self.gpu.filter(IS_LAUNCHED_WORK)), 1)
 
     @cached_property
     def span(self) -> tuple[int, int] | None:
