@@ -13,6 +13,7 @@ An error. traceql reports all that it could save, and `check` fails.
 Launches during graph capture run nothing and do not count. Nor does work still under way when the capture stopped:
 steps queued behind the last record, or "incomplete CUPTI events" that number under 1% of the kernels.
 The warnings that healthy nsys captures carry ("Not all events might have been collected") are no finding.
+A graph launch that kept only some of its kernels cannot be told from a smaller graph.
 """
 
 import re
