@@ -66,18 +66,22 @@ def hta_python() -> str:
     return str(python)
 
 
-def row(label: str, *command: object, runs: int = 3, cold: bool = True) -> Cost:
-    """The median time of `runs` runs; memory comes from one more, since sampling it costs time."""
+def rows(commands: dict[str, list[object]], *, runs: int, cold: bool = True) -> None:
+    """The median time of `runs` runs, taken in turns; memory comes from one more, since sampling it costs time."""
 
-    def once(sample_memory: bool) -> Cost:
+    def once(command: list[object], sample_memory: bool) -> Cost:
         if cold:
             shutil.rmtree(CACHE, ignore_errors=True)
         return run_once([str(part) for part in command], sample_memory=sample_memory)
 
-    sampled = once(True)
-    cost = summarise([once(False) for _ in range(runs)], sampled)
-    print(f"| {label} | {cost.seconds:.2f} | {cost.tree_mb:,.0f} | {cost.parent_mb:,.0f} |", flush=True)
-    return cost
+    turns = [[once(command, turn == 0) for command in commands.values()] for turn in range(runs + 1)]
+    for label, (sampled, *timed) in zip(commands, zip(*turns, strict=True), strict=True):
+        cost = summarise(timed, sampled)
+        print(f"| {label} | {cost.seconds:.2f} | {cost.tree_mb:,.0f} | {cost.parent_mb:,.0f} |", flush=True)
+
+
+def row(label: str, *command: object, runs: int = 3, cold: bool = True) -> None:
+    rows({label: list(command)}, runs=runs, cold=cold)
 
 
 def described(path: Path) -> str:
@@ -119,8 +123,7 @@ def releases() -> None:
     )
     commands = {name: ["-m", "traceql", name, torch_trace(13)] for name in ("inspect", "check")}
     for label, command in (commands | {"200,000 blocks with no sink": ["-c", block]}).items():
-        row(f"0.1.0: {label}", *first_release(), *command)
-        row(f"now: {label}", sys.executable, *command)
+        rows({f"0.1.0: {label}": [*first_release(), *command], f"now: {label}": [sys.executable, *command]}, runs=11)
 
 
 def features() -> None:
