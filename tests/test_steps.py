@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 import traceql
 from fixtures import stories
@@ -22,9 +23,9 @@ def test_both_formats_give_the_same_frames_and_findings(story, tmp_path):
     for name in EVENT_FRAMES:
         assert getattr(chrome, name).equals(getattr(nsys, name)), name
         assert getattr(chrome, name).schema == getattr(nsys, name).schema
-    assert found(traceql.inspect(chrome)) == found(traceql.inspect(nsys))
-    assert [one.message for one in traceql.inspect(chrome).findings] == [
-        one.message for one in traceql.inspect(nsys).findings
+    only_for_nsys = " Or an untraced worker did the GPU work: trace it too (nsys: --trace-fork-before-exec=true)."
+    assert traceql.inspect(chrome).findings == [
+        replace(one, fix=one.fix.removesuffix(only_for_nsys)) for one in traceql.inspect(nsys).findings
     ]
 
 
