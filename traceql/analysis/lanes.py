@@ -47,10 +47,8 @@ def held_part(analysis: Analysis, events: int, wanted: range | None, concerned: 
     neighbours.
     """
     main, (first, last) = analysis.main, analysis.span
-    steps, usual = (
-        main.steps,
-        main.typical if main.typical.height and main.has_steps else main.steps.filter(~pl.col("idle")),
-    )
+    steps = main.steps
+    usual = main.typical if main.typical.height and main.has_steps else steps.filter(~pl.col("idle"))
     if isinstance(main, TracedProcess) and (
         replay := affordable_replay(main, main.steady.join(usual, on="step", how="semi"))
     ):

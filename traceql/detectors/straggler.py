@@ -36,12 +36,12 @@ def _check(job: Job) -> Iterator[Claim]:
     waits, limits = job.waits, job.limits
     for member, last in waits.last.items():
         matched, cost_ns = waits.matched[member], waits.cost_ns[member]
-        is_plain = last == matched >= 0.4 * COLLECTIVES(limits)
-        if not (is_plain or matched >= COLLECTIVES(limits)) or last < SHARE(limits) * matched:
+        are_many, is_plain = matched >= COLLECTIVES(limits), last == matched >= 0.4 * COLLECTIVES(limits)
+        if not (are_many or is_plain) or last < SHARE(limits) * matched:
             continue
         others = [other for other in waits.matched if other is not member]
         span_ns = int(median(other.detail.collective_span_ns for other in others))
-        if not span_ns or cost_ns < COST_SHARE(limits) * span_ns * (1 if matched >= COLLECTIVES(limits) else 2):
+        if not span_ns or cost_ns < COST_SHARE(limits) * span_ns * (1 if are_many else 2):
             continue
         extra = {part: _per_step(member, part) - median(_per_step(o, part) for o in others) for part in _INSTEAD}
         part = max(extra, key=extra.__getitem__)

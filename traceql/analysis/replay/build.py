@@ -79,9 +79,7 @@ class _Builder:
         self, role: Role, start: float, end: float, edges: list[Edge], kind: str = "host", name: str | None = None
     ) -> Done:
         """It costs what is left between its last edge and `end`."""
-        nodes = self.graph.nodes
-        nodes.append(Node(role, self._step, start, end, edges, end - start, 0, kind, name))
-        return Done(end, len(nodes) - 1)
+        return Done(end, self.graph.add(Node(role, self._step, start, end, edges, end - start, kind=kind, name=name)))
 
     def _add(self, call: Call) -> None:
         if call.kind == "backlog":
@@ -188,12 +186,11 @@ class _Builder:
             start,
             record.end,
             edges,
-            record.end - start,
-            excess,
-            record.kind,
-            None,
-            record.row,
-            record.stream,
+            cost=record.end - start,
+            hold=excess,
+            kind=record.kind,
+            row=record.row,
+            stream=record.stream,
         )
         done = Done(record.end, self.graph.add(node))
         waits.note_record(call.tid, record.stream, done)

@@ -153,10 +153,8 @@ class Replay:
 
     def critical_path(self, run: Run, named: int | None = None) -> pl.DataFrame:
         """Rows of `step`, `kind`, `name` and times. With `named`, only that many of the host's longest get a name."""
-        numbers, pieces = (
-            self.window["step"].to_list(),
-            [piece for at in self._read for piece in list(run.path(at))[::-1]],
-        )
+        numbers = self.window["step"].to_list()
+        pieces = [piece for at in self._read for piece in list(run.path(at))[::-1]]
         columns = {
             "step": [numbers[piece.step] for piece in pieces],
             "kind": [piece.kind for piece in pieces],

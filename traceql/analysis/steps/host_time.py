@@ -22,20 +22,14 @@ def os_calls(process: TracedProcess) -> pl.DataFrame:
 
 def doing_at(process: TracedProcess, times: pl.Series) -> pl.DataFrame:
     """For each time, the innermost `range`, `operator`, `python` call, `api_call` and `os_call` in the foreground."""
-    ordered = times.sort()
+    instants = intervals.union(times.to_frame("start_ns").with_columns(end_ns=START + 1))
 
     def around(rows: pl.DataFrame) -> pl.DataFrame:
         # Few rows hold any of the times, and only those need sorting.
         rows = rows.select(pl.selectors.by_name("name", "start_ns", "end_ns", "tid", "kind", require_all=False))
-        if ordered.is_empty():
+        if instants.is_empty():
             return rows.clear()
-        return on_threads(pl.concat(map(holding_any, intervals.in_batches(rows))), process.threads)
-
-    def holding_any(rows: pl.DataFrame) -> pl.DataFrame:
-        first, last = intervals.hull(rows) or (0, 0)
-        near = ordered.filter(ordered.is_between(first, last))
-        following = near.search_sorted(rows["start_ns"], "left")
-        return rows.filter(near[intervals.only_where(following, following < len(near))] < rows["end_ns"])
+        return on_threads(intervals.overlapping(rows, instants), process.threads)
 
     ranges, ops = around(process.frames["ranges"]), around(process.frames["ops"])
     if process.markers and not process.markers.inferred:

@@ -52,13 +52,19 @@ def _work(gpu: pl.DataFrame, step: pl.Series) -> pl.DataFrame:
     return launched
 
 
+def _last_work(activity: Activity) -> tuple[int | None, int | None]:
+    """The last end of recorded work, and its last launch."""
+    end, launch = activity.gpu.lazy().filter(IS_LAUNCHED_WORK).select(END.max(), pl.max("launch_ns")).collect().row(0)
+    return end, launch
+
+
 def _lost(activity: Activity, passes: pl.DataFrame) -> pl.Series:
     """Passes that launched kernels and have no record of any."""
     suspects = (passes["launches"] > 0) & (passes["kernels"] == 0)
     work = activity.gpu.lazy().filter(IS_LAUNCHED_WORK)
     if not suspects.any() or not passes["kernels"].sum():
         return suspects & False
-    last_end, last_launch = work.select(END.max(), pl.col("launch_ns").max()).collect().row(0)
+    last_end, last_launch = _last_work(activity)
     unlinked = work.filter(pl.col("launch_ns").is_null()).select(START).collect()["start_ns"]
     first_launch = activity.launches.gather(
         activity.launches.search_sorted(passes["start_ns"], "left").clip(upper_bound=len(activity.launches) - 1)
@@ -70,8 +76,7 @@ def _lost(activity: Activity, passes: pl.DataFrame) -> pl.Series:
 
 def _left_queued(activity: Activity, passes: pl.DataFrame) -> pl.Series | bool:
     """The last passes of a host that ran ahead, whose work was still queued when the capture stopped."""
-    work = activity.gpu.lazy().filter(IS_LAUNCHED_WORK)
-    last_end, last_launch = work.select(END.max(), pl.col("launch_ns").max()).collect().row(0)
+    last_end, last_launch = _last_work(activity)
     if last_end is None or last_launch is None:
         return False
     unrun = activity.launches.filter(activity.launches > last_launch)

@@ -21,7 +21,7 @@ class Launches:
         if not ids.is_sorted():
             order = ids.arg_sort()
             ids, rows = ids[order], rows[order]
-        self._ids, self._rows = ids, rows
+        self._ids, self._rows, self._are_reused = ids, rows, (ids[1:] == ids[:-1]).any()
 
     def rows_for(self, records: pl.DataFrame) -> pl.Series:
         """For each record, the position of its launch among the calls; null if that was not recorded."""
@@ -29,7 +29,7 @@ class Launches:
         if rows.is_empty():
             return rows.clear(records.height)
         wanted = records["correlation"].cast(ids.dtype, strict=False)
-        if (ids[1:] == ids[:-1]).any():
+        if self._are_reused:
             calls = pl.DataFrame([ids, rows, self._calls["start_ns"][rows].alias("call_ns")])
             return _nearest_earlier(calls, pl.DataFrame([wanted, records["start_ns"]]))
         return pl.concat(map(self._look_up, in_batches(wanted)), rechunk=True)

@@ -91,7 +91,7 @@ class Tree:
             ends = nesting.at(flows["tid"], flows["time_ns"])
             wrappers = nesting.parents.gather(ends)
             wrapped = matches(nesting.rows["name"].gather(wrappers), host.BACKWARD_WRAPPER)
-            for rows in (ends, wrappers.zip_with(wrapped, ends.clear(1))):
+            for rows in (ends, intervals.only_where(wrappers, wrapped)):
                 times = {side: nesting.rows[side].gather(rows) for side in ("start_ns", "end_ns")}
                 links.append(flows.with_columns(**times).select(columns))
         return Nesting(pl.concat(links).drop_nulls())

@@ -24,9 +24,8 @@ class FlatTrace:
 
     def __init__(self, source: Source, format_name: str, fields: tuple[Field, ...]) -> None:
         fields = (Field("label", "name", "text"), *fields)
-        document = Document(
-            source, Decoding((("events", fields),)), may_be_unclosed=False
-        )  # these profilers close theirs
+        # These profilers close their arrays, so an open one is cut off.
+        document = Document(source, Decoding((("events", fields),)), may_be_unclosed=False)
         with decoder_for(document) as decode:
             parts = [rows for _, rows in batches(document.decoding, document.lines(decode))]
         events = pl.concat(parts or [Batch("events", fields).take()]).with_columns(
