@@ -24,7 +24,7 @@ _KEPT_STEPS = 200
 
 def digest(analysis: Analysis, request: Request) -> Digest:
     """Without findings."""
-    meta, frames = analysis.meta, analysis.frames
+    meta, frames, left_out = analysis.meta, analysis.frames, analysis.meta.calls_left_out or {}
     on_gpu: list[Process] = [process for process in analysis.traced if process.activity.gpu.height] or [analysis.main]
     processes = [
         ProcessSummary(
@@ -34,7 +34,7 @@ def digest(analysis: Analysis, request: Request) -> Digest:
             devices=[one for one in process.activity.devices if one is not None]
             if isinstance(process, TracedProcess)
             else [],
-            counts=_counts(process.frames),
+            counts=_counts(process.frames, left_out.get(process.pid or 0, 0)),
             steps=_step_summary(process),
         )
         for process in analysis.processes
@@ -54,7 +54,7 @@ def digest(analysis: Analysis, request: Request) -> Digest:
         frameworks=[framework.name for framework in analysis.lexicon.frameworks],
         gpus=meta.gpus,
         duration_ns=last - first,
-        counts=_counts(frames),
+        counts=_counts(frames, sum(left_out.values())),
         untimed=meta.untimed,
         kernel_time_ns=intervals.length(analysis.records("kernels")),
         step_kernel_time_ns=sum(total.total_ns for total in totals),
@@ -72,8 +72,8 @@ def digest(analysis: Analysis, request: Request) -> Digest:
     )
 
 
-def _counts(frames: Mapping[str, pl.DataFrame]) -> dict[str, int]:
-    return {name: frames[name].height for name in COUNTED}
+def _counts(frames: Mapping[str, pl.DataFrame], calls_left_out: int) -> dict[str, int]:
+    return {name: frames[name].height for name in COUNTED} | {"api_calls": frames["api_calls"].height + calls_left_out}
 
 
 def _in_steps(process: TracedProcess) -> pl.DataFrame:

@@ -124,6 +124,12 @@ def containing(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
     return pl.concat((only_where(last, batch < disjoint["end_ns"][last]) for batch, last in lasts), rechunk=True)
 
 
+def within(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
+    """For each time, whether a row holds it."""
+    holds = (batch < disjoint["end_ns"][_last_started(disjoint, batch)] for batch in in_batches(times))
+    return pl.concat(holds, rechunk=True).fill_null(False)
+
+
 def outermost(rows: pl.DataFrame) -> pl.DataFrame:
     """The rows that lie inside no other, sorted."""
     reached = END.cum_max().shift(1)

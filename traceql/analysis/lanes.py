@@ -106,7 +106,7 @@ def _typed(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _within(rows: pl.DataFrame, held: pl.DataFrame) -> pl.DataFrame:
     rows = rows.drop_nulls(["start_ns", "end_ns"])
-    return rows.filter((intervals.covered(held, rows) > 0) | intervals.containing(held, rows["start_ns"]).is_not_null())
+    return rows.filter((intervals.covered(held, rows) > 0) | intervals.within(held, rows["start_ns"]))
 
 
 def _lanes(analysis: Analysis, process: TracedProcess, held: pl.DataFrame) -> Iterator[pl.DataFrame]:

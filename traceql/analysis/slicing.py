@@ -31,7 +31,7 @@ def _with(analysis: Analysis, parts: list[Frames], kept: list[Kept]) -> Analysis
 def _kept(process: TracedProcess, on_host: pl.DataFrame) -> Kept:
     kept = Kept(pid=process.pid, spans=process.kept.spans)
     if loss := process.loss:
-        kept.lost_launches = loss.launches.filter(intervals.containing(on_host, loss.launches).is_not_null()).to_list()
+        kept.lost_launches = loss.launches.filter(intervals.within(on_host, loss.launches)).to_list()
         kept.loss = loss.cause if kept.lost_launches else None
     return kept
 
@@ -85,12 +85,9 @@ def by_steps(analysis: Analysis, wanted: Iterable[int]) -> Analysis:
         steps = own if own.height else whole
         on_host, activity = intervals.union(steps.select(ON_HOST)), process.activity
         frames = {name: process.frames[name] for name in _ON_HOST}
-        frames = {
-            name: rows.filter(intervals.containing(on_host, rows[_TIME_OF[name]]).is_not_null())
-            for name, rows in frames.items()
-        }
-        launched = intervals.containing(on_host, activity.gpu["launch_ns"]).is_not_null()
-        ran = activity.gpu["launch_ns"].is_null() & intervals.containing(steps, activity.gpu["start_ns"]).is_not_null()
+        frames = {name: rows.filter(intervals.within(on_host, rows[_TIME_OF[name]])) for name, rows in frames.items()}
+        launched = intervals.within(on_host, activity.gpu["launch_ns"])
+        ran = activity.gpu["launch_ns"].is_null() & intervals.within(steps, activity.gpu["start_ns"])
         parts.append(frames | _records(process, launched | ran))
         kept.append(_kept(process, on_host))
         if own.height and process.markers:
@@ -119,7 +116,7 @@ def by_range(analysis: Analysis, pattern: str) -> Analysis:
         any_thread = intervals.union(activity.ranges.matching(pattern), operators.filter(KIND != "operator"))
 
         def inside(tids: pl.Series, times: pl.Series) -> pl.Series:
-            return own_thread.at(tids, times).is_not_null() | intervals.containing(any_thread, times).is_not_null()  # noqa: B023
+            return own_thread.at(tids, times).is_not_null() | intervals.within(any_thread, times)  # noqa: B023
 
         frames = {name: process.frames[name] for name in _ON_HOST}
         frames = {

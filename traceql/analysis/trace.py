@@ -42,9 +42,10 @@ class Analysis:
             kinds = (collective_kind(name) if hit else None for name, hit in zip(qualified, is_collective, strict=True))
             return pl.Series(kinds, dtype=pl.Categorical)
 
+        if not by_name(Named(kernels).names).count():
+            none = pl.lit(None, pl.Categorical)
+            return dict(self.recording.frames) | {"kernels": kernels.with_columns(collective=none)}
         kind = per_name(kernels["name"], by_name)
-        if not kind.count():
-            return dict(self.recording.frames) | {"kernels": kernels.with_columns(collective=pl.lit(None, kind.dtype))}
         if kernels["collective"].count():  # the recorded one tells all-to-all from send/receive
             recorded = renamed(kernels["collective"], collective_kind)
             kind = pl.select(pl.when(kind.is_not_null()).then(recorded.fill_null(kind))).to_series()

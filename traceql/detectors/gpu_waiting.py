@@ -33,7 +33,7 @@ def _check(scope: Scope) -> Iterator[Claim]:
         return
     if not process.activity.has_launched_work:  # copies alone, waiting for the kernels that an empty capture lacks
         return
-    waits = queued(process.gaps).filter(LENGTH > LAUNCH_LATENCY_US(scope.limits) * 1000)
+    waits = queued(process.gaps, longer_than_ns=LAUNCH_LATENCY_US(scope.limits) * 1000)
     if not process.has_steps and waits.height:  # a first step leaves its backlog out; a whole window does not
         waits = waits.filter(under_way_ns(process.activity.busy) < START)
     waits = intervals.subtract(

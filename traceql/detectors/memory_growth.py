@@ -36,7 +36,7 @@ def _check(scope: Scope) -> Iterator[Claim]:
             continue
         blocks = blocks_of(process, samples).filter(pl.col("device").eq_missing(device), pl.col("freed").is_null())
         # What the last step made may only be waiting for the next one to replace it.
-        kept = blocks.filter(intervals.containing(passes.head(-1), blocks["time_ns"]).is_not_null())
+        kept = blocks.filter(intervals.within(passes.head(-1), blocks["time_ns"]))
         holders = kept.group_by(HOLDER).agg(BYTES.sum()).sort("bytes", *HOLDER).select(HOLDER)
         holder = holders.row(-1, named=True) if holders.height else dict.fromkeys(HOLDER)
         names = [shorten(name, 80) for name in holder.values() if name and name != NO_OPERATOR]

@@ -37,7 +37,7 @@ def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
     calls = operators.at(scope.traced.activity.of_launch("tid", fused), fused["launch_ns"])
     launching = intervals.union(operators.rows[calls.drop_nulls()].filter(LENGTH <= _STALLED * LENGTH.median()))
     optimizer = intervals.union(scope.traced.activity.annotations(host.OPTIMIZER_STEP))
-    in_optimizer = rows.filter(intervals.containing(optimizer, rows["launch_ns"]).is_not_null())
+    in_optimizer = rows.filter(intervals.within(optimizer, rows["launch_ns"]))
     fix = "Fuse them with torch.compile, or use a fused operator such as F.rms_norm."
     if 2 * intervals.length(in_optimizer) > intervals.length(rows):
         fix = "Most are the optimizer's: construct it with fused=True."

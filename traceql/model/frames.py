@@ -5,6 +5,7 @@ from typing import NamedTuple
 from traceql.model.columns import Column, Columns, Detail, added_in, derived, flag, integer, needed_for, number, text
 
 Wanted = frozenset[tuple[str, str]]  # frame and column
+EVERY_CALL = ("api_calls", "*")  # where this is not wanted, a reader may count bookkeeping calls and leave them out
 
 
 class Frame(NamedTuple):
@@ -183,11 +184,12 @@ EVENT_FRAMES = GPU_FRAMES + HOST_FRAMES
 TIME_COLUMNS = "^(start|end|time|forward)_ns$"
 
 
-def wanted_for(detail: Detail) -> Wanted:
+def wanted_for(detail: Detail, *, every_call: bool) -> Wanted:
     """The columns that a reader must fill, where the file has them."""
-    return frozenset(
+    columns = (
         (name, column)
         for name, frame in FRAMES.items()
         for column, declared in frame.columns.items()
         if declared.detail <= detail and not declared.derived
     )
+    return frozenset([*columns, *[EVERY_CALL] * every_call])

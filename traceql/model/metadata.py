@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, UnsetType, structs
 
 
 class Traits(NamedTuple):
@@ -62,6 +62,7 @@ class Metadata(Struct, kw_only=True):
     lost_events: int = 0
     lost_bytes: int = 0
     untimed: dict[str, int] = {}
+    calls_left_out: dict[int, int] | UnsetType = UNSET  # by pid; only ever in the cache, since an export has every call
     window_spent_at: int | None = None  # a log announced profiling at this iteration while its loop idled
     times_calls: bool = False  # a log has a line for each call, not one for each step
     sliced: bool = False

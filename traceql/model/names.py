@@ -15,7 +15,7 @@ class Named:
 
     @cached_property
     def _codes(self) -> pl.Series:
-        return self.frame["name"].unique().drop_nulls()
+        return self.frame["name"].unique().drop_nulls().shrink_to_fit()  # or it keeps room for every row
 
     @cached_property
     def names(self) -> pl.Series:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from traceql.model.recording import Recording
 
 
-def read(path: str, *, detail: Detail = Detail.ALL, progress: Progress | None = None) -> "Recording":
+def read(
+    path: str, *, detail: Detail = Detail.ALL, every_call: bool = True, progress: Progress | None = None
+) -> "Recording":
     try:
         if is_export(Path(path)):
             from traceql.readers.stored import read_export  # loads Polars
@@ -25,7 +27,7 @@ def read(path: str, *, detail: Detail = Detail.ALL, progress: Progress | None = 
             return read_export(path)
         with open_source(path, progress) as source:
             found = format_of(source)
-            recording = found.read(source, wanted_for(detail))
+            recording = found.read(source, wanted_for(detail, every_call=every_call))
     except OSError as error:
         raise TraceError(f"It cannot be read ({error.strerror}); check the path and its permissions.") from error
     if recording.meta.rank is None and not recording.meta.process_ranks:

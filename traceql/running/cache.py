@@ -14,6 +14,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,7 +37,7 @@ CACHE_FROM_BYTES = 16 << 20
 _DEFAULT_LIMIT_MB = 4096
 _ABANDONED_AFTER_SECONDS = 86_400
 _OWN_NAME = re.compile(
-    r"[0-9a-f]{32}-(timing|cost|all|full|lean|[0-9a-f]{16}\.digest)|\.(export-)?traceql-\w{8}(\..*)?"
+    r"[0-9a-f]{32}-((timing|cost|all)(-thin)?|full|lean|[0-9a-f]{16}\.digest)|\.(export-)?traceql-\w{8}(\..*)?"
 )
 
 
@@ -70,7 +71,7 @@ class Entry:
     """The cache's view of one file. It does nothing if the file is small, or `enabled` is false."""
 
     def __init__(self, path: str, *, enabled: bool) -> None:
-        self._path, self.is_enabled = path, enabled
+        self._path = path
         self._key = _key(path) if enabled and not os.environ.get("TRACEQL_NO_CACHE") else None
         self._root = cache_directory() / LAYOUT if self._key else Path()
 
@@ -80,6 +81,9 @@ class Entry:
 
     def _digest_path(self, request: Request) -> Path:
         return self._root / f"{self._key}-{hashlib.sha256(msgspec.json.encode(request)).hexdigest()[:16]}.digest"
+
+    def _frames_path(self, detail: Detail, *, is_thin: bool) -> Path:
+        return self._root / f"{self._key}-{detail.name.lower()}{'-thin' * is_thin}"
 
     def _is_storable(self) -> bool:
         return self._key is not None and self._key == _key(self._path)  # it may have changed while being read
@@ -103,9 +107,9 @@ class Entry:
                     packed = msgspec.msgpack.encode(digest)
                     partial.write_bytes(zlib.crc32(packed).to_bytes(4) + packed)
 
-    def recording(self, least: Detail) -> "Recording | None":
-        for detail in (one.name.lower() for one in Detail if one >= least):
-            if self._key and (directory := self._root / f"{self._key}-{detail}").is_dir():
+    def recording(self, least: Detail, *, every_call: bool) -> "Recording | None":
+        for is_thin, detail in product({False, not every_call}, (one for one in Detail if one >= least)):
+            if self._key and (directory := self._frames_path(detail, is_thin=is_thin)).is_dir():
                 from traceql.readers.stored import read_export
 
                 try:
@@ -136,9 +140,8 @@ class Entry:
             self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
             with tempfile.TemporaryDirectory(prefix=".traceql-", dir=self._root) as scratch:
                 write_export(recording, frames, Path(scratch, "entry"), fast=True)
-                Path(scratch, "entry").rename(
-                    self._root / f"{self._key}-{detail.name.lower()}"
-                )  # fails if another got there first
+                target = self._frames_path(detail, is_thin=bool(recording.meta.calls_left_out))
+                Path(scratch, "entry").rename(target)  # fails if another got there first
 
 
 def _mark_used(path: Path) -> None:

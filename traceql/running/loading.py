@@ -14,18 +14,25 @@ from traceql.running.paths import failure
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
+    from traceql.model.recording import Recording
 
 
-def _analyse(path: str, request: Request, entry: Entry, progress: Progress | None, *, keep_frames: bool) -> "Analysis":
-    recording = entry.recording(request.detail)
+def _recording(
+    path: str, detail: Detail, entry: Entry, progress: Progress | None, *, keep_frames: bool, every_call: bool
+) -> "Recording":
+    recording = entry.recording(detail, every_call=every_call)
     if recording is None:
-        recording = read(path, detail=request.detail, progress=progress)
+        recording = read(path, detail=detail, every_call=every_call, progress=progress)
         if keep_frames:
-            entry.store_recording(recording, request.detail)
+            entry.store_recording(recording, detail)
+    return recording
+
+
+def _analyse(recording: "Recording", request: Request, *, cache: bool) -> "Analysis":
     from traceql.analysis.trace import Analysis  # loads Polars, which a large read has overlapped with its workers
 
     graphs = (
-        load_analysis(request.graph_trace, Request(request.settings, Detail.COST), cache=entry.is_enabled)
+        load_analysis(request.graph_trace, Request(request.settings, Detail.COST), cache=cache)
         if request.graph_trace
         else None
     )
@@ -44,7 +51,8 @@ def narrowed(analysis: "Analysis", request: Request) -> "Analysis":
 def load_analysis(path: str, request: Request, *, cache: bool = True, progress: Progress | None = None) -> "Analysis":
     entry = Entry(path, enabled=cache)
     try:
-        analysis = _analyse(path, request, entry, progress, keep_frames=True)
+        recording = _recording(path, request.detail, entry, progress, keep_frames=True, every_call=True)
+        analysis = _analyse(recording, request, cache=cache)
     except TraceError as error:
         raise failure(FileError(valid_unicode(path), str(error))) from None
     if entry.is_cacheable:
@@ -65,8 +73,11 @@ def reduce_file(
     entry = Entry(path, enabled=cache)
     if cached := entry.digest(request):
         return cached
+    # Any call may be the one that `step` names, and a slice counts its own calls.
+    every_call = bool(request.settings.step or request.steps or request.range)
     try:
-        digest = digest_of(_analyse(path, request, entry, progress, keep_frames=keep_frames), request)
+        recording = _recording(path, request.detail, entry, progress, keep_frames=keep_frames, every_call=every_call)
+        digest = digest_of(_analyse(recording, request, cache=cache), request)
     except TraceError as error:
         return FileError(valid_unicode(path), str(error))
     except MemoryError:

@@ -16,6 +16,11 @@ BLOCKING_CALL = f"{SYNC_CALL.removeprefix('(?i)')}|Synchronize|{BLOCKING_COPY}"
 WAITING_RANGE = r"(?i)block_?(host_?)?until_?(ready|done)|^wait_?for_?(gpu|device)$"  # JAX waits with no API call
 EVENT_RECORD = r"EventRecord"
 EVENT_WAIT = r"StreamWaitEvent"
+AWAITS_EVENT = f"{EVENT_SYNC}|{EVENT_WAIT}"
+BOOKKEEPING_CALL = (
+    r"Event(Create|Destroy|ElapsedTime)|(Get|Set)Device(_|$)|LastError|IsCapturing|CaptureInfo|CaptureMode|Occupancy"
+    r"|(Get|Set)Attribute|GetProcAddress|Ctx(GetState|(Get|Set|Push|Pop)Current)|KernelGetName"
+)
 COPY_CALL = r"Memcpy"
 MAP_CALL = r"^(cu|hip)MemMap$"
 UNMAP_CALL = r"^(cu|hip)MemUnmap$"

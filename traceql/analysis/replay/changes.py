@@ -88,7 +88,8 @@ def _scale_records(process: TracedProcess, graph: Graph, plan: Plan, change: Cha
     if not (change.faster or gone or change.records is not None):
         return
     rows = {node.row: index for index, node in enumerate(graph.nodes) if node.row is not None}
-    records = (process.tree.records if change.faster else process.activity.gpu.with_row_index("row"))[list(rows)]
+    replayed = pl.Series("row", list(rows), pl.UInt32)
+    records = process.tree.records_at(replayed) if change.faster else process.activity.gpu[replayed].hstack([replayed])
     factor = pl.when(pl.any_horizontal(pl.lit(False), *gone)).then(0.0).otherwise(1.0)
     for pattern, speedup in change.faster:
         factor = factor * pl.when(matching_records(records, pattern)).then(1 / speedup).otherwise(1.0)
@@ -140,7 +141,7 @@ def _long_work(process: TracedProcess, spans: pl.DataFrame) -> pl.DataFrame:
 
 def _unblock(graph: Graph, plan: Plan, dropped: pl.DataFrame) -> None:
     returns = _times_of(graph, (Role.RETURN,))
-    for index in returns.filter(intervals.containing(dropped, returns["end_ns"] - 1).is_not_null())["node"]:
+    for index in returns.filter(intervals.within(dropped, returns["end_ns"] - 1))["node"]:
         plan.edges[index] = plan.edges[index][:1]
 
 

@@ -104,12 +104,13 @@ def events_of(process: TracedProcess, steps: pl.DataFrame) -> Events:
 
 
 def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> list[Call]:
-    """Those that launch, wait or mark a stream. The host's other calls are part of its work between them."""
+    """Those that launch, wait, or mark a stream for a wait. Other calls are part of the host's work between them."""
     frame = process.activity.api_calls.frame.select("name", START, END, "tid", "correlation")
     rows = frame.select(launch=pl.arg_where(START.is_between(first, last, closed="left"))).to_series()
     calls = frame[rows].with_columns(rows).drop_nulls("end_ns")
     named = Named(calls)
-    kind = pl.coalesce(pl.when(named.mask(pattern)).then(pl.lit(name)) for name, pattern in _CALL_KINDS.items())
+    kinds = {name: pattern for name, pattern in _CALL_KINDS.items() if name != "record" or named.has(host.AWAITS_EVENT)}
+    kind = pl.coalesce(pl.when(named.mask(pattern)).then(pl.lit(name)) for name, pattern in kinds.items())
     launches = pl.when(pl.col("launch").is_in(gpu["launch"].implode())).then(pl.lit("launch"))
     calls = (
         calls.with_columns(kind=pl.coalesce(kind, launches))

@@ -35,5 +35,5 @@ def starved(gaps: pl.DataFrame) -> pl.DataFrame:
     return gaps.lazy().filter(HANDED > START).select(START, end_ns=HANDED).collect()
 
 
-def queued(gaps: pl.DataFrame) -> pl.DataFrame:
-    return gaps.lazy().filter(HANDED < END).select(start_ns=HANDED, end_ns=END).collect()
+def queued(gaps: pl.DataFrame, longer_than_ns: float = 0) -> pl.DataFrame:
+    return gaps.lazy().filter(HANDED + int(longer_than_ns) < END).select(start_ns=HANDED, end_ns=END).collect()

@@ -24,7 +24,7 @@ def find_loss(activity: Activity, steps: pl.DataFrame) -> Loss | None:
         passes = lost.select(start_ns="host_start_ns", end_ns=pl.col("host_start_ns") + pl.col("host_ns"))
         return Loss(
             "steps-without-kernels",
-            activity.launches.filter(intervals.containing(passes, activity.launches).is_not_null()),
+            activity.launches.filter(intervals.within(passes, activity.launches)),
         )
     if activity.launches.is_empty():
         return None
@@ -63,12 +63,14 @@ def _tail(activity: Activity) -> pl.Series:
 def _skipped(activity: Activity) -> pl.Series:
     """Launches with no record, though a later launch of the same thread has one."""
     calls, gpu = activity.api_calls.frame, activity.gpu
-    recorded = pl.repeat(False, calls.height, eager=True).scatter(gpu["launch"].drop_nulls(), True)
+    recorded = pl.repeat(False, calls.height, eager=True)
+    for launches in intervals.in_batches(gpu["launch"]):
+        recorded.scatter(launches.drop_nulls(), True)
     is_launch = pl.lit(activity.api_calls.mask(host.LAUNCH)) & (pl.col("correlation") > 0)
     missing = (
         calls.lazy().filter(is_launch & ~pl.lit(recorded)).select("name", START, END, "tid").collect().drop_nulls()
     )
-    missing = missing.filter(intervals.containing(activity.graph_captures, missing["start_ns"]).is_null())
+    missing = missing.filter(~intervals.within(activity.graph_captures, missing["start_ns"]))
     if missing.is_empty():
         return missing["start_ns"]
     linked = (

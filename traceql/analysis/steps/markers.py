@@ -135,7 +135,7 @@ def _closing(activity: Activity, rows: pl.DataFrame) -> Markers | None:
     if between.height == rows.height - 1 > 0:
         events = activity.launches if len(activity.launches) else activity.model_ops["start_ns"]
         own = intervals.union(activity.annotations(host.OPTIMIZER_WORK))
-        work = intervals.count_in(events.filter(intervals.containing(own, events).is_null()), between)
+        work = intervals.count_in(events.filter(~intervals.within(own, events)), between)
         usual = int(work.sum()) / len(work)
         ends_pass = work > 0.2 * min(usual, work.filter(work > 0).quantile(0.75) or 0) if usual else None
         if ends_pass is not None:

@@ -177,12 +177,10 @@ class TracedProcess(Process):
         """Whether each record was launched in one of the windows or, with no recorded launch, ran in one."""
         if not self.has_steps:
             return pl.repeat(windows.height > 0, records.height, eager=True)
-        launched = intervals.containing(windows.select(ON_HOST), records["launch_ns"]).is_not_null()
+        launched = intervals.within(windows.select(ON_HOST), records["launch_ns"])
         if not records["launch_ns"].has_nulls():
             return launched
-        return launched | (
-            records["launch_ns"].is_null() & intervals.containing(windows, records["start_ns"]).is_not_null()
-        )
+        return launched | (records["launch_ns"].is_null() & intervals.within(windows, records["start_ns"]))
 
     def kernels_of(self, windows: pl.DataFrame) -> pl.DataFrame:
         """Their kernels, as rows of `Tree.records` in the order of each stream."""

@@ -89,7 +89,10 @@ class Activity:
         for name in [name for name in GPU_FRAMES if self.frames[name].height] or ["kernels"]:
             launch = launches.rows_for(self.frames[name])
             own = self.frames[name].select("name", START, END, "device", "stream", kind=kinds[name])
-            parts.append(own.with_columns(launch=launch, launch_ns=self.api_calls.frame["start_ns"][launch]))
+            launch_ns = self.api_calls.frame["start_ns"][launch]
+            if launch_ns.equals(self.launch_calls["start_ns"]):  # each ran in turn, so one copy serves both
+                launch_ns = self.launch_calls["start_ns"]
+            parts.append(own.with_columns(launch=launch, launch_ns=launch_ns))
         gpu = pl.concat(parts, how="vertical_relaxed")  # shares the frames' memory
         if offsets := clock_offsets(gpu, CLOCK_OFFSET_US(self.limits) * 1000):
             shift = pl.sum_horizontal(pl.col("device").eq_missing(device) * ns for device, ns in offsets.items())
@@ -149,7 +152,7 @@ class Activity:
         """When it launched kernels and graphs, sorted. Launches during graph capture run nothing and are left out."""
         times = self.launch_calls["start_ns"].drop_nulls()
         if self.graph_captures.height:
-            times = times.filter(intervals.containing(self.graph_captures, times).is_null())
+            times = times.filter(~intervals.within(self.graph_captures, times))
         return times if times.is_sorted() else times.sort()
 
     @cached_property

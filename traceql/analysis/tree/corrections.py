@@ -19,7 +19,7 @@ def impossible_rows(gpu: pl.DataFrame) -> pl.Series:
     suspects = gpu.lazy().with_row_index().filter(LENGTH >= _LEAST_NS).top_k(_MOST_SUSPECTS, by=LENGTH).collect()
     if suspects.is_empty():
         return suspects["index"]
-    is_inside = intervals.containing(intervals.union(suspects), gpu["start_ns"]).is_not_null()
+    is_inside = intervals.within(intervals.union(suspects), gpu["start_ns"])
     inside = gpu.lazy().filter(is_inside).select(*_LANE, "launch", later_start=START, later_end=END).collect()
     is_later = (pl.col("later_start") > START) & (pl.col("later_end") < END)
     is_later &= pl.col("launch").is_not_null() & (pl.col("launch") != pl.col("launch_right"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from traceql.model.errors import TraceError
 
 KERNEL_TABLES = ("CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL")
+CALL_TABLES = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
 _NSYS_TABLES = ("StringIds", "META_DATA_", "EXPORT_META_DATA", "TARGET_INFO_", "ANALYSIS_DETAILS", "CUPTI_", "NVTX_")
 _BUSY = "It is locked or still being written; wait for `nsys export` to finish, or close the program that holds it."
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from traceql.model.errors import TraceError
 from traceql.model.frames import FRAMES, LAUNCH_SHAPE, Wanted
-from traceql.readers.nsys.database import KERNEL_TABLES
+from traceql.readers.nsys.database import CALL_TABLES, KERNEL_TABLES
 from traceql.readers.nsys.nvtx import DOMAIN, MARKS, RANGES
 from traceql.readers.nsys.tables import Export, Query, select
 from traceql.vocabulary.host import LONG_OS_CALL_NS
@@ -33,7 +33,6 @@ _STREAM = {"process": "globalPid", "stream": "streamId", "correlation": "correla
 _ON_GPU = _TIMES | _STREAM | {"device": "deviceId"}
 _ON_HOST = _TIMES | {"thread": "globalTid"}
 _SHAPE = {name: name[:-2] + name[-1].upper() for name in LAUNCH_SHAPE}
-_API_CALLS = Rows("api_calls", _ON_HOST | {"correlation": "correlationId", "name_id": "nameId"})
 _EVENT = {"event": "eventId", "use": "eventSyncId"}
 _PAYLOADS = ("uint64Value", "int64Value", "doubleValue", "uint32Value", "int32Value", "floatValue")
 
@@ -44,8 +43,7 @@ TABLES = {
     ),
     "CUPTI_ACTIVITY_KIND_MEMSET": Rows("memsets", _ON_GPU | {"bytes": "bytes"}),
     "CUPTI_ACTIVITY_KIND_GRAPH_TRACE": Rows("graphs", _ON_GPU),
-    "CUPTI_ACTIVITY_KIND_RUNTIME": _API_CALLS,
-    "CUPTI_ACTIVITY_KIND_DRIVER": _API_CALLS,
+    **dict.fromkeys(CALL_TABLES, Rows("api_calls", _ON_HOST | {"correlation": "correlationId", "name_id": "nameId"})),
     "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION": Rows(
         "syncs", _ON_GPU | _EVENT | {"kind": "deprecatedSyncType", "newer_kind": "syncType"}, ("syncs", "kind")
     ),

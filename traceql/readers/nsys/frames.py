@@ -1,13 +1,13 @@
 """An export's event tables as frames."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 import polars as pl
 
-from traceql.model.frames import GPU_FRAMES, LAUNCH_SHAPE, Wanted
+from traceql.model.frames import EVERY_CALL, GPU_FRAMES, LAUNCH_SHAPE, Wanted
 from traceql.model.recording import Recording, distinct
 from traceql.model.wording import listing, size
 from traceql.readers.nsys.database import is_cut_off
@@ -16,6 +16,7 @@ from traceql.readers.nsys.metadata import read_metadata
 from traceql.readers.nsys.nvtx import nvtx_frames
 from traceql.readers.nsys.strings import Strings
 from traceql.readers.nsys.tables import open_export
+from traceql.readers.nsys.thinning import Thinning
 from traceql.readers.source import Source
 from traceql.readers.timing import without_impossible_times
 from traceql.system.cores import available_cores
@@ -32,7 +33,8 @@ _MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Manage
 
 def build_recording(source: Source, database: Path, wanted: Wanted) -> Recording:
     with open_export(database) as export:
-        frames = _read_tables(source, scans_for(export, wanted))
+        thinning = None if EVERY_CALL in wanted else Thinning(export)
+        frames = _read_tables(source, scans_for(export, wanted), thinning)
         if "syncs" in frames:
             syncs = frames["syncs"].with_columns(kind=_sync_kind())
             needs_events = syncs["kind"].is_in(["event", "stream_wait"]).any()
@@ -44,6 +46,8 @@ def build_recording(source: Source, database: Path, wanted: Wanted) -> Recording
     frames = {name: _FINISH[name](rows, strings) if name in _FINISH else rows for name, rows in frames.items()}
     frames |= _with_owners(frames)
     frames, meta.untimed = without_impossible_times(frames, may_start_early=True)
+    if thinning and thinning.left_out:
+        meta.calls_left_out = thinning.left_out
     meta.lost_bytes = is_cut_off(database)
     meta.damage = source.damage + ([f"the file is cut off, {size(meta.lost_bytes)} short"] if meta.lost_bytes else [])
     if export.broken:
@@ -60,18 +64,25 @@ def _with_owners(frames: dict[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
     }
 
 
-def _read_tables(source: Source, scans: list[Scan]) -> dict[str, pl.DataFrame]:
-    parts = defaultdict(list)
+def _read_tables(source: Source, scans: list[Scan], thinning: Thinning | None = None) -> dict[str, pl.DataFrame]:
+    """One frame is joined while the next is read."""
+    scans = sorted(scans, key=lambda scan: scan.frame)
+
+    def read(scan: Scan) -> pl.DataFrame:
+        rows = _narrowed(scan.read(), scan.columns)
+        return _own_copy(thinning(rows) if thinning and scan.frame == "api_calls" else rows)
+
+    def reported(done: int) -> pl.DataFrame:
+        source.progress((done + 1) / len(scans))
+        return next(batches)
+
     pool = ThreadPoolExecutor(min(available_cores(), 8))
     try:
-        for done, (frame, part) in enumerate(
-            pool.map(lambda one: (one.frame, _narrowed(one.read(), one.columns)), scans), 1
-        ):
-            parts[frame].append(part)
-            source.progress(done / len(scans))
+        batches = pool.map(read, scans)
+        by_frame = groupby(range(len(scans)), key=lambda position: scans[position].frame)
+        return {frame: _joined(list(map(reported, positions))) for frame, positions in by_frame}
     finally:
         pool.shutdown(cancel_futures=True)
-    return {frame: _joined(parts.pop(frame)) for frame in list(parts)}
 
 
 def _joined(batches: list[pl.DataFrame]) -> pl.DataFrame:
@@ -100,7 +111,11 @@ def _narrowed(rows: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
     rows = rows.drop("thread", "process", strict=False).with_columns(pl.col(small).cast(pl.Int32, strict=False))
     if "correlation" in rows:
         rows = rows.with_columns(pl.col("correlation").cast(pl.UInt32, strict=False))
-    # Copy what is left: any column still in ADBC's memory would keep the whole wide batch alive.
+    return rows
+
+
+def _own_copy(rows: pl.DataFrame) -> pl.DataFrame:
+    """Any column still in ADBC's memory would keep the whole wide batch alive."""
     return rows.with_columns(pl.col(pl.Int64) + 1 - 1, pl.col(pl.String).str.slice(0) + "", **_constants(rows))
 
 

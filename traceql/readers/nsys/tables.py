@@ -49,7 +49,7 @@ class Export:
 
     def scans(self, name: str, query: Query) -> list[Callable[[], pl.DataFrame]]:
         """Reads that together cover the table, to be run side by side."""
-        last = self._last_row(name)
+        last = self.last_row(name)
         if last is None or last > ROWS_PER_READ * _MOST_READS:
             return [lambda: self._frame(self._salvage(name, query), query)]
 
@@ -80,7 +80,7 @@ class Export:
     def _sql(self, query: Query) -> str:
         return str(query.compile(self._engine, compile_kwargs={"literal_binds": True}))
 
-    def _last_row(self, name: str) -> int | None:
+    def last_row(self, name: str) -> int | None:
         try:
             with self._engine.connect() as connection:
                 return connection.scalar(sa.select(sa.func.max(ROWID)).select_from(sa.table(name))) or 0

@@ -1,0 +1,58 @@
+"""`inspect` and `check` count a huge export's bookkeeping calls and leave them out. Here every export is huge."""
+
+import pytest
+
+import traceql
+from fixtures.scenario import MS, US, Scenario
+from tests.conftest import needs_corpus, real_traces
+from traceql.readers import read
+from traceql.readers.nsys import thinning
+from traceql.running import cache
+
+
+@pytest.fixture
+def huge(monkeypatch):
+    monkeypatch.setattr(thinning, "THINNED_FROM_CALLS", 0)
+    monkeypatch.setattr(cache, "CACHE_FROM_BYTES", 0)
+
+
+def chatty(path, *, waits=False):
+    run = Scenario()
+    for step in range(5):
+        with run.range(f"ProfilerStep#{step}"):
+            for name in ("cudaGetDevice", "cudaEventRecord", "cudaGetLastError"):
+                run.call(name, US)
+            run.call("cudaSetDevice", MS)
+            run.kernel(10 * MS)
+            run.sync("cudaEventSynchronize" if waits else "cudaStreamSynchronize")
+    return run.write(path)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_slow_calls_stay_and_so_do_events_that_are_awaited(huge, tmp_path, waits):
+    kept = read(str(chatty(tmp_path / "a.sqlite", waits=waits)), every_call=False).frames["api_calls"]["name"]
+    assert "cudaGetLastError" not in kept
+    assert (kept == "cudaSetDevice").sum() == 5
+    assert (kept == "cudaEventRecord").sum() == 5 * waits
+
+
+def test_every_call_is_counted_and_other_commands_get_them_all(huge, tmp_path, cli):
+    path = chatty(tmp_path / "a.sqlite")
+    for options in ([], ["--top", "1"], ["--steps", "0-4"]):  # the first fills the cache
+        assert cli("inspect", "--json", *options, path).json["traces"][0]["counts"]["api_calls"] == 30
+    assert cli("inspect", "--json", "--step", "GetLastError", path).json["traces"][0]["steps"]["count"] >= 4
+    assert traceql.load(path).api_calls.height == 30
+
+
+@needs_corpus
+@pytest.mark.parametrize(
+    "path", [path for path in real_traces() if path.suffix == ".sqlite"], ids=lambda path: path.name
+)
+def test_a_real_export_is_judged_the_same(path, request):
+    def judged():
+        trace = traceql.inspect(path, cache=False).to_dict()["traces"][0]
+        return [trace["counts"], trace["steps"], [(one["rule"], one["cause"], one["fix"]) for one in trace["findings"]]]
+
+    whole = judged()
+    request.getfixturevalue("huge")
+    assert judged() == whole
