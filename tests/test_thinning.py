@@ -38,7 +38,7 @@ def test_slow_calls_stay_and_so_do_events_that_are_awaited(huge, tmp_path, waits
 
 def test_every_call_is_counted_and_other_commands_get_them_all(huge, tmp_path, cli):
     path = chatty(tmp_path / "a.sqlite")
-    for options in ([], ["--top", "1"], ["--steps", "0-4"]):  # the first fills the cache
+    for options in ([], ["--top", "1"], ["--steps", "0-5"]):  # the first fills the cache
         assert cli("inspect", "--json", *options, path).json["traces"][0]["counts"]["api_calls"] == 30
     assert cli("inspect", "--json", "--step", "GetLastError", path).json["traces"][0]["steps"]["count"] >= 4
     assert traceql.load(path).api_calls.height == 30

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import traceql
+from fixtures.scenario import MS, Scenario
 from tests.conftest import CORPUS, SYNTHETIC, needs_corpus, real_traces
 from tests.simulator import Do, changed, kernels, simulate
 
@@ -147,3 +148,15 @@ def test_a_real_pair():
 def test_what_was_removed_is_not_named_as_holding_the_step():
     result = traceql.whatif(SYNTHETIC / "rl-offload.json.gz", without=["offload"])
     assert not {"sleep", "wake_up"} & {name for holder in result.held_by for name in holder.names[:1]}
+
+
+def test_a_gap_is_not_named_after_what_happens_to_lie_in_its_middle(tmp_path):
+    run = Scenario()
+    for step in range(6):
+        with run.range(f"ProfilerStep#{step}"):
+            for name, ns in (("tokenize", 4 * MS), ("log", MS), ("tokenize", 4 * MS)):
+                with run.range(name):
+                    run.wait(ns)
+            run.kernel(MS // 10)
+    holder = traceql.inspect(run.write(tmp_path / "a.json")).traces[0].held_by[0]
+    assert (holder.kind, holder.names[:2]) == ("host", ["tokenize", "log"])

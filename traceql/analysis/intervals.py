@@ -176,3 +176,12 @@ def _last_started(rows: pl.DataFrame, times: pl.Series) -> pl.Series:
 def only_where(values: pl.Series, holds: pl.Series) -> pl.Series:
     """Null where `holds` is false or null."""
     return values.zip_with(holds, pl.Series([None], dtype=values.dtype))
+
+
+def evenly_spaced(rows: pl.DataFrame, count: int) -> pl.Series:
+    """That many instants, spread over the rows' time. There are none if there are no rows."""
+    if (total := rows.select(LENGTH.cum_sum()).to_series()).is_empty():
+        return total
+    offsets = ((pl.int_range(count, eager=True) + 0.5) * (total[-1] / count)).cast(pl.Int64)
+    index = total.search_sorted(offsets, "right")
+    return rows["end_ns"].gather(index) - (total.gather(index) - offsets)

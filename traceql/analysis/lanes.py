@@ -120,7 +120,7 @@ def _lanes(analysis: Analysis, process: TracedProcess, held: pl.DataFrame) -> It
         kind=pl.when("idle").then(pl.lit("idle step")).otherwise(pl.lit("step")),
     )
     replay = affordable_replay(process, process.typical)
-    path = _within(replay.critical_path(replay.unchanged), held) if replay else None
+    path = _within(replay.critical_path(), held) if replay else None
     if path is not None:
         yield path.with_columns(
             lane=pl.lit("Critical path"),

@@ -21,7 +21,7 @@ from traceql.model.summary import PARTS
 PART_NAMES = {name: part for part in PARTS for name in (part, part.replace("_", "-"))} | {"idle": "other"}
 _HOST_ROLES = (Role.HOST, Role.ISSUE, Role.RETURN)
 _LONG_WORK_NS, _LONG_WORK_GAPS = 1e6, 10  # host work this long, outside any launching operator, is no launch overhead
-_MOST_INPUTS, _MOST_RENAMED = 8, 24
+_MOST_INPUTS = 8
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def plan_for(process: TracedProcess, graph: Graph, change: Change) -> Plan:
     dropped = intervals.union(*named, *([] if change.host_time is None else [change.host_time]))
     removed = intervals.union(dropped, *(times for part, times in process.host_parts.items() if part in parts))
     if removed.height or change.graphs or "other" in parts:
-        _shorten_host(process, graph, plan, removed, graphs=change.graphs, other="other" in parts)
+        plan = _shorten_host(process, graph, plan, removed, graphs=change.graphs, other="other" in parts)
     if dropped.height:
         _unblock(graph, plan, dropped)
     if change.without_holds or "other" in parts:
@@ -106,25 +106,18 @@ def _times_of(graph: Graph, roles: tuple[Role, ...]) -> pl.DataFrame:
 
 def _shorten_host(
     process: TracedProcess, graph: Graph, plan: Plan, removed: pl.DataFrame, *, graphs: bool, other: bool
-) -> None:
-    spans, role = _times_of(graph, _HOST_ROLES), pl.col("role")
+) -> Plan:
+    spans = _times_of(graph, _HOST_ROLES)
     left = LENGTH - intervals.covered(removed, spans)
     if graphs or other:
         stays = intervals.union(*process.host_parts.values())
         if not other:
             stays = intervals.union(stays, _long_work(process, spans))
-        left = (
-            pl.when(role == Role.RETURN)
-            .then(left)
-            .otherwise(intervals.covered(intervals.subtract(stays, removed), spans))
-        )
-    shortened = spans.with_columns(left=left).filter(pl.col("left") < LENGTH)
-    for index, cost in shortened.select("node", "left").rows():
+        removed = intervals.union(removed, intervals.subtract(intervals.span(*intervals.hull(spans) or (0, 0)), stays))
+        left = pl.when(pl.col("role") == Role.RETURN).then(left).otherwise(LENGTH - intervals.covered(removed, spans))
+    for index, cost in spans.with_columns(left=left).filter(pl.col("left") < LENGTH).select("node", "left").rows():
         plan.costs[index] = min(plan.costs[index], cost)
-    longest = shortened.filter(pl.col("left") >= _LONG_WORK_NS).top_k(_MOST_RENAMED, by="left")
-    for index, start, end in longest.select("node", START, END).rows():
-        kept = intervals.subtract(intervals.span(start, end), removed)
-        plan.left_at[index] = kept.select((START + LENGTH // 2).get(LENGTH.arg_max())).item()
+    return plan._replace(removed=removed)
 
 
 def _long_work(process: TracedProcess, spans: pl.DataFrame) -> pl.DataFrame:

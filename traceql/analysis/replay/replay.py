@@ -1,17 +1,19 @@
 """Replay a few of a process's steady steps, with or without a change, and read off the period."""
 
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
 import polars as pl
 
-from traceql.analysis.intervals import END, START
+from traceql.analysis import intervals
+from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.kernel_names import label
 from traceql.analysis.replay.build import build_graph
 from traceql.analysis.replay.changes import Change, plan_for
-from traceql.analysis.replay.graph import Graph, Role
-from traceql.analysis.replay.run import Piece, Plan, Run
+from traceql.analysis.replay.graph import Graph, Node, Role
+from traceql.analysis.replay.run import Plan, Run
 from traceql.analysis.steps.host_time import doing_at
 from traceql.analysis.steps.process import cycle_of, usual_ns
 from traceql.analysis.steps.traced import TracedProcess
@@ -21,16 +23,19 @@ from traceql.model.summary import Holder
 _RECORDS, _LEAST_STEPS, _MOST_STEPS = 3_000, 3, 12  # as many steps as hold that many records, within these bounds
 _MOST_CANDIDATES = 200
 _AFFORDABLE_RECORDS = 30_000
-_NAMES, NAMED_PIECES = 3, 200
+_NAMES, _SAMPLES = 3, 500
 _DELAYS = {Role.RECORD: "between records", Role.EARLIER: "earlier work", Role.ISSUE: "full launch queue"}
 _made: "WeakKeyDictionary[TracedProcess, dict[tuple[int, int], Replay | None]]" = WeakKeyDictionary()
-_PATH = {"step": pl.Int64, "kind": pl.String, "start_ns": pl.Int64, "end_ns": pl.Int64, "row": pl.UInt32}
+_PATH = {"kind": pl.String, "start_ns": pl.Float64, "end_ns": pl.Float64, "row": pl.UInt32, "name": pl.String}
+_PATH |= {"since": pl.Float64, "until": pl.Float64}
+_NO_NODE = Node(Role.EARLIER, -1, 0, 0, [])
+_ON_HOST = pl.col("since").is_not_null()
 
 
-def _delay_name(piece: Piece) -> str | None:
-    if piece.kind == "launch":
+def _delay_name(kind: str, node: Node) -> str | None:
+    if kind == "launch":
         return "launch latency"
-    return "unexplained wait" if piece.node.hold else _DELAYS.get(piece.node.role, piece.node.name)
+    return "unexplained wait" if node.hold else _DELAYS.get(node.role, node.name)
 
 
 class Prediction(NamedTuple):
@@ -151,38 +156,56 @@ class Replay:
         after = self.predict(change).after_ns
         return self.before_ns / after if after >= 1 else None
 
-    def critical_path(self, run: Run, named: int | None = None) -> pl.DataFrame:
-        """Rows of `step`, `kind`, `name` and times. With `named`, only that many of the host's longest get a name."""
-        numbers = self.window["step"].to_list()
-        pieces = [piece for at in self._read for piece in list(run.path(at))[::-1]]
+    def _path(self, run: Run) -> pl.DataFrame:
+        """The host's own work has no name yet, but has the times at which it was recorded: `since` and `until`."""
+        paths = [run.path(at) for at in self._read]
+        kinds, starts, ends, nodes, owns = list(zip(*chain(*paths), strict=True)) or [()] * 5
+        own = [node if is_own else _NO_NODE for node, is_own in zip(nodes, owns, strict=True)]
         columns = {
-            "step": [numbers[piece.step] for piece in pieces],
-            "kind": [piece.kind for piece in pieces],
-            "start_ns": [round(piece.start) for piece in pieces],
-            "end_ns": [round(piece.end) for piece in pieces],
-            "row": [piece.node.row if piece.is_own else None for piece in pieces],
-            "name": [piece.node.name if piece.is_own else _delay_name(piece) for piece in pieces],
-            "at": [piece.at for piece in pieces],
+            "kind": kinds,
+            "start_ns": starts,
+            "end_ns": ends,
+            "row": [node.row for node in own],
+            "name": [one[3].name if one[4] else _delay_name(one[0], one[3]) for one in chain(*paths)],
+            "since": [node.start if node.role is Role.HOST else None for node in own],
+            "until": [node.end for node in own],
         }
-        path = pl.DataFrame(columns, _PATH | {"name": pl.String, "at": pl.Int64}).filter(END > START)
-        if named:
-            length = pl.when(pl.col("at").is_not_null()).then(END - START)
-            path = path.with_columns(at=pl.when(length.rank("ordinal", descending=True) <= named).then("at"))
-        doing = doing_at(self.process, path["at"].drop_nulls())
-        work = doing.select(
-            pl.coalesce(
-                "range", "api_call", "operator", "python", pl.col("os_call") + "()", pl.lit("unmarked host code")
-            )
-        ).to_series()
-        on_host = work.clear(path.height).scatter(path["at"].is_not_null().arg_true(), work)
-        on_gpu = renamed(self.process.activity.gpu["name"].gather(path["row"]), label).cast(pl.String)
-        return path.with_columns(name=pl.coalesce(on_gpu, on_host, "name"), duration_ns=END - START).drop("at")
+        steps = self.window["step"][[at for at, path in zip(self._read, paths, strict=True) for _ in path]]
+        path = pl.DataFrame(columns, _PATH).with_columns(pl.col(pl.Float64).round().cast(pl.Int64), step=steps)
+        on_gpu = renamed(self.process.activity.gpu["name"][path["row"]], label).cast(pl.String)
+        return path.with_columns(name=pl.coalesce(on_gpu, "name"), duration_ns=LENGTH).filter(LENGTH > 0)
+
+    def _host_work_at(self, times: pl.Series) -> pl.Series:
+        names = ("range", "api_call", "operator", "python", pl.col("os_call") + "()", pl.lit("unmarked host code"))
+        return doing_at(self.process, times).select(name=pl.coalesce(*names)).to_series()
+
+    def critical_path(self) -> pl.DataFrame:
+        """Rows of `step`, `kind`, `name` and times. Host work is named after what it does halfway through."""
+        path = self._path(self.unchanged)
+        middles = path.filter(_ON_HOST).select(pl.col("until") - (LENGTH + 1) // 2).to_series()
+        names = path["name"].scatter(path["since"].is_not_null().arg_true(), self._host_work_at(middles))
+        return path.with_columns(names).drop("since", "until")
+
+    def totals(self, run: Run) -> pl.DataFrame:
+        """The critical path's `total` for each `kind` and `name`. Evenly spaced samples share out the host's work."""
+        path = self._path(run)
+        on_host = path.filter(_ON_HOST)
+        if run.plan.removed.height:
+            recorded = intervals.union(on_host.select(start_ns="since", end_ns="until"))
+            recorded = intervals.subtract(recorded, run.plan.removed)
+        else:  # a step can begin amid a piece
+            recorded = on_host.select(start_ns=pl.col("until") - LENGTH, end_ns="until")
+        work = self._host_work_at(intervals.evenly_spaced(recorded, _SAMPLES))
+        sampled = work.to_frame().with_columns(kind=pl.lit("host"), duration_ns=intervals.length(on_host) / _SAMPLES)
+        parts = pl.concat([path.filter(~_ON_HOST).select(sampled.columns), sampled], how="vertical_relaxed")
+        return parts.group_by("kind", "name").agg(total=pl.sum("duration_ns").round().cast(pl.Int64))
 
     def holders(self, run: Run) -> list[Holder]:
         """Each kind on the critical path, the largest first, with the names that hold most."""
-        totals = self.critical_path(run, NAMED_PIECES).group_by("kind", "name").agg(total=pl.sum("duration_ns"))
-        totals = totals.sort("total", "name", descending=[True, False]).with_columns(
-            share=pl.col("total") / pl.sum("total")
+        totals = (
+            self.totals(run)
+            .sort("total", "name", descending=[True, False])
+            .with_columns(share=pl.col("total") / pl.sum("total"))
         )
         kinds = totals.group_by("kind").agg(pl.sum("share"), pl.col("name").drop_nulls().str.head(200).head(_NAMES))
         return [Holder(*row) for row in kinds.sort("share", "kind", descending=[True, False]).rows()]

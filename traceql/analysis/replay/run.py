@@ -1,12 +1,15 @@
 """Run a graph, and walk back along what held each node up."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from msgspec import Struct
+import polars as pl
 
+from traceql.analysis.intervals import EMPTY
 from traceql.analysis.replay.graph import Edge, Graph, Node, Role
+
+# Its kind, start, end and node, and whether it is the node's own work rather than a delay before it.
+Piece = tuple[str, float, float, Node, bool]
 
 
 class Plan(NamedTuple):
@@ -15,22 +18,12 @@ class Plan(NamedTuple):
     costs: list[float]
     holds: list[float]
     edges: list[list[Edge]]
-    left_at: dict[int, int]  # for host work that is partly removed, a time in the part that stays
+    removed: pl.DataFrame = EMPTY  # the set of recorded times whose host work is gone
 
     @classmethod
     def of(cls, graph: Graph) -> "Plan":
         nodes = graph.nodes
-        return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes], {})
-
-
-class Piece(Struct, gc=False):
-    step: int
-    kind: str
-    start: float
-    end: float
-    node: Node
-    at: int | None  # for host work, the recorded time that says what it is
-    is_own: bool  # the node's own work, rather than a delay before it
+        return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes])
 
 
 class Run:
@@ -59,24 +52,23 @@ class Run:
     def between(self, nodes: list[int]) -> list[float]:
         return [self.ends[later] - self.ends[earlier] for earlier, later in pairwise(nodes)]
 
-    def path(self, step: int) -> Iterator[Piece]:
-        """The pieces that tile a step, from its end backwards."""
+    def path(self, step: int) -> list[Piece]:
+        """The pieces that tile a step."""
         nodes, ends, holds = self.graph.nodes, self.ends, self.plan.holds
         index, floor = self.graph.ends[step + 1], ends[self.graph.ends[step]]
-        now = ends[index]
+        now, pieces = ends[index], list[Piece]()
         while now > floor:
             node, edge, ready = nodes[index], self._binding[index], self._ready[index]
-            at = self.plan.left_at.get(index, round((node.start + node.end) / 2)) if node.role == Role.HOST else None
             if edge is None:
-                yield Piece(step, node.kind, floor, now, node, at, node.role != Role.EARLIER)
-                return
-            reaches = (
+                pieces.append((node.kind, floor, now, node, node.role != Role.EARLIER))
+                break
+            for start, kind, is_own in (
                 (ready + holds[index], node.kind, True),
                 (ready, "wait", False),
                 (ends[edge.source], edge.kind, False),
-            )
-            for start, kind, is_own in reaches:
+            ):
                 if start < now > floor:
-                    yield Piece(step, kind, start := max(start, floor), now, node, at, is_own)
+                    pieces.append((kind, start := start if start > floor else floor, now, node, is_own))
                     now = start
             index = edge.source
+        return pieces[::-1]

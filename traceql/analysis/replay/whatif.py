@@ -11,7 +11,7 @@ import polars as pl
 from traceql.analysis import intervals
 from traceql.analysis.intervals import LENGTH
 from traceql.analysis.replay.changes import PART_NAMES, Change, matching_host, matching_records
-from traceql.analysis.replay.replay import NAMED_PIECES, Replay
+from traceql.analysis.replay.replay import Replay
 from traceql.analysis.replay.together import Together, same_steps
 from traceql.analysis.steps.process import Process, cycle_of, usual_ns
 from traceql.analysis.steps.timed import TimedProcess, elapsed
@@ -121,10 +121,9 @@ def _menu(lead: Replay, job: Together | None) -> Iterator[Change]:
 
 def _removable_host_work(lead: Replay) -> Iterator[str]:
     """Patterns for what holds the step on the host, launches nothing, and is in no part of the breakdown."""
-    process, path = lead.process, lead.critical_path(lead.unchanged, NAMED_PIECES)
-    totals = path.filter(pl.col("kind") == "host").drop_nulls("name").group_by("name").agg(pl.sum("duration_ns"))
-    parts, least_ns = intervals.union(*process.host_parts.values()), _LARGE * intervals.length(path)
-    for name in totals.filter(pl.col("duration_ns") >= least_ns)["name"].sort():
+    process, totals = lead.process, lead.totals(lead.unchanged)
+    parts, least_ns = intervals.union(*process.host_parts.values()), _LARGE * int(totals["total"].sum())
+    for name in totals.filter(pl.col("total") >= least_ns, kind="host")["name"].drop_nulls().sort():
         place = re.search(r"[^/\\]+\(\d+\)(?=: )", name)  # a Python frame's file and line name it in few words
         pattern = re.escape(place[0]) if place else f"^{re.escape(name)}$"
         times = intervals.union(matching_host(process, pattern))

@@ -49,12 +49,9 @@ def doing_at(process: TracedProcess, times: pl.Series) -> pl.DataFrame:
 
 def occupations(process: TracedProcess, gaps: pl.DataFrame) -> list[tuple[str, float]]:
     """What filled the gaps, with its share of them, from evenly spaced samples; the largest first."""
-    total = gaps.select(LENGTH.cum_sum()).to_series()
-    if total.is_empty():
+    if gaps.is_empty():
         return []
-    offsets = ((pl.int_range(_SAMPLES, eager=True) + 0.5) * (total[-1] / _SAMPLES)).cast(pl.Int64)
-    index = total.search_sorted(offsets, "right")
-    doing = doing_at(process, gaps["end_ns"].gather(index) - (total.gather(index) - offsets))
+    doing = doing_at(process, intervals.evenly_spaced(gaps, _SAMPLES))
     doing = doing.with_columns(pl.col("os_call") + "()").with_columns(
         name=pl.coalesce("range", "operator", "python", "api_call", "os_call"),
         inner=pl.coalesce("api_call", "os_call", "operator", "python"),

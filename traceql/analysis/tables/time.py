@@ -112,7 +112,7 @@ def critical_path(analysis: Analysis) -> Iterator[pl.DataFrame]:
     """a piece of what holds up a replayed step; the pieces tile it"""
     for process in analysis.traced:
         if not (replay := Replay(process, process.typical)).obstacle:
-            path = replay.critical_path(replay.unchanged).with_columns(pid=pl.lit(process.pid, pl.Int64))
+            path = replay.critical_path().with_columns(pid=pl.lit(process.pid, pl.Int64))
             yield path if process.has_steps else path.drop("step")
 
 
