@@ -184,4 +184,5 @@ def evenly_spaced(rows: pl.DataFrame, count: int) -> pl.Series:
         return total
     offsets = ((pl.int_range(count, eager=True) + 0.5) * (total[-1] / count)).cast(pl.Int64)
     index = total.search_sorted(offsets, "right")
-    return rows["end_ns"].gather(index) - (total.gather(index) - offsets)
+    instants: pl.Series = rows["end_ns"].gather(index) - (total.gather(index) - offsets)
+    return instants
