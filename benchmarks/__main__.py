@@ -11,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import traceql
@@ -88,20 +89,26 @@ def described(path: Path) -> str:
     return f"{path.name} ({path.stat().st_size / 1e6:,.0f} MB)"
 
 
-def hta_row(label: str, files: list[Path], runs: int = 1) -> None:
+@contextmanager
+def copied(*files: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=WORK) as copies:
         for file in files:
             shutil.copy(file, copies)
-        row(f"Holistic Trace Analysis, {label}", hta_python(), "-c", HTA, copies, runs=runs)
+        yield Path(copies)
+
+
+def beside_hta(label: str, path: Path, runs: int) -> None:
+    with copied(*(path.iterdir() if path.is_dir() else [path])) as copies:
+        peer = [hta_python(), "-c", HTA, copies]
+        rows({f"inspect {label}": [TRACEQL, "inspect", path], "Holistic Trace Analysis": peer}, runs=runs)
 
 
 def torch() -> None:
     path = torch_trace(13)
     row("`json.load`", sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path, runs=1)
-    row(f"inspect {described(path)}", TRACEQL, "inspect", path)
-    row("the same, a second time", TRACEQL, "inspect", path, cold=False, runs=5)
+    beside_hta(described(path), path, runs=3)
+    row("`inspect` a second time", TRACEQL, "inspect", path, cold=False, runs=5)
     row("`steps`, from the cached frames", TRACEQL, "steps", path, cold=False)
-    hta_row("the same file", [path])
 
 
 def first_release() -> list[str]:
@@ -170,12 +177,12 @@ def axes() -> None:
 
 def nsys() -> None:
     path = nsys_export(61)
-    row(f"inspect {described(path)}", TRACEQL, "inspect", path, runs=5)
-    row("the same, a second time", TRACEQL, "inspect", path, cold=False, runs=5)
-    row("`check --quick`", TRACEQL, "check", "--quick", path, runs=5)
-    with tempfile.TemporaryDirectory(dir=WORK) as copies:
+    with copied(path) as copies:
         reports = "cuda_gpu_kern_sum,cuda_api_sum,cuda_kern_exec_sum"
-        row("`nsys stats`", find_nsys(), "stats", "-r", reports, shutil.copy(path, copies), runs=1)
+        peer = [find_nsys(), "stats", "-r", reports, copies / path.name]
+        rows({f"inspect {described(path)}": [TRACEQL, "inspect", path], "`nsys stats`": peer}, runs=5)
+    row("`inspect` a second time", TRACEQL, "inspect", path, cold=False, runs=5)
+    row("`check --quick`", TRACEQL, "check", "--quick", path, runs=5)
 
 
 def scale() -> None:
@@ -194,10 +201,9 @@ def startup() -> None:
 
 def ranks() -> None:
     source = CORPUS / "torch/ddp-nccl.json.gz"
-    for count in (8, 80):
-        directory = made(f"job-{count}", lambda path, count=count: inputs.job(source, path, count))
-        row(f"inspect, {count} ranks", TRACEQL, "inspect", directory, runs=3 if count == 8 else 1)
-    hta_row("8 ranks", sorted((WORK / "job-8").iterdir()))
+    small, large = (made(f"job-{n}", lambda path, n=n: inputs.job(source, path, n)) for n in (8, 80))
+    beside_hta("8 ranks", small, runs=5)
+    row("inspect 80 ranks", TRACEQL, "inspect", large, runs=1)
 
 
 def agreement() -> None:
@@ -207,8 +213,7 @@ def agreement() -> None:
         trace = traceql.load(path)
         if trace.kernels.is_empty():
             continue
-        with tempfile.TemporaryDirectory(dir=WORK) as copies:
-            shutil.copy(path, copies)
+        with copied(path) as copies:
             peer = subprocess.run([hta_python(), "-c", HTA, copies], capture_output=True, text=True)
         answer = None if peer.returncode else json.loads(peer.stdout.splitlines()[-1])[0]
         theirs = f"{answer['compute_time(us)']:,.0f}" if answer else "fails"
