@@ -45,7 +45,7 @@ def _options(
 
 def main() -> None:
     os.environ.setdefault("_RJEM_MALLOC_CONF", "muzzy_decay_ms:0")  # Polars' allocator then returns freed memory sooner
-    gc.set_threshold(100_000)  # imports and a replay make many objects, and next to no cycles
+    gc.set_threshold(1_000_000)  # imports and a replay make many objects, and next to no cycles
     atexit.register(gc.freeze)  # or the last collection would visit them all
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -1,5 +1,8 @@
 """One file to an analysis or a digest, through the cache."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from traceql.model.columns import Detail
@@ -17,15 +20,18 @@ if TYPE_CHECKING:
     from traceql.model.recording import Recording
 
 
+@contextmanager
 def _recording(
     path: str, detail: Detail, entry: Entry, progress: Progress | None, *, keep_frames: bool, every_call: bool
-) -> "Recording":
-    recording = entry.recording(detail, every_call=every_call)
-    if recording is None:
-        recording = read(path, detail=detail, every_call=every_call, progress=progress)
-        if keep_frames:
-            entry.store_recording(recording, detail)
-    return recording
+) -> Iterator["Recording"]:
+    """The frames are stored while the block runs, since analysis mostly leaves a core idle."""
+    with ThreadPoolExecutor(1) as background:
+        recording = entry.recording(detail, every_call=every_call)
+        if recording is None:
+            recording = read(path, detail=detail, every_call=every_call, progress=progress)
+            if keep_frames and entry.is_cacheable:
+                background.submit(entry.store_recording, recording, detail)
+        yield recording
 
 
 def _analyse(recording: "Recording", request: Request, *, cache: bool) -> "Analysis":
@@ -51,8 +57,8 @@ def narrowed(analysis: "Analysis", request: Request) -> "Analysis":
 def load_analysis(path: str, request: Request, *, cache: bool = True, progress: Progress | None = None) -> "Analysis":
     entry = Entry(path, enabled=cache)
     try:
-        recording = _recording(path, request.detail, entry, progress, keep_frames=True, every_call=True)
-        analysis = _analyse(recording, request, cache=cache)
+        with _recording(path, request.detail, entry, progress, keep_frames=True, every_call=True) as recording:
+            analysis = _analyse(recording, request, cache=cache)
     except TraceError as error:
         raise failure(FileError(valid_unicode(path), str(error))) from None
     if entry.is_cacheable:
@@ -76,8 +82,10 @@ def reduce_file(
     # Any call may be the one that `step` names, and a slice counts its own calls.
     every_call = bool(request.settings.step or request.steps or request.range)
     try:
-        recording = _recording(path, request.detail, entry, progress, keep_frames=keep_frames, every_call=every_call)
-        digest = digest_of(_analyse(recording, request, cache=cache), request)
+        with _recording(
+            path, request.detail, entry, progress, keep_frames=keep_frames, every_call=every_call
+        ) as recording:
+            digest = digest_of(_analyse(recording, request, cache=cache), request)
     except TraceError as error:
         return FileError(valid_unicode(path), str(error))
     except MemoryError:

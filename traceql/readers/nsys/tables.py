@@ -116,8 +116,8 @@ def _types(query: Query) -> pl.Schema:
 
 
 def select(table: sa.TableClause, integers: dict[str, str], texts: tuple[str, ...] = ()) -> Query:
-    """The columns that exist, under new names."""
-    columns = [sa.cast(table.c[old], sa.Integer).label(new) for new, old in integers.items() if old in table.c]
+    """The columns that exist, under new names. A CAST of each integer would slow a scan by a tenth."""
+    columns = [sa.type_coerce(table.c[old], sa.Integer).label(new) for new, old in integers.items() if old in table.c]
     strings = [sa.cast(table.c[name], sa.Text).label(name) for name in texts if name in table.c]
     return sa.select(*columns, *strings).select_from(table)
 
