@@ -18,6 +18,9 @@ class Role(IntEnum):
     STEP_END = 6
 
 
+EARLIER, HOST, ISSUE, RETURN, RECORD, MARKER, STEP_END = Role  # looking a member up costs as much as making a node
+
+
 class Edge(Struct, frozen=True, order=True, gc=False):
     """From the end of `source`. A negative delay is an overlap, and shrinks with the source."""
 
@@ -33,9 +36,9 @@ class Node(Struct, gc=False):
     end: float
     edges: list[Edge]
     cost: float = 0
-    hold: float = 0  # recorded time that no edge explains
     kind: str = "host"
     name: str | None = None
+    hold: float = 0  # recorded time that no edge explains
     row: int | None = None  # of a record, in `activity.gpu`
     stream: object = None
 
@@ -58,6 +61,4 @@ class Graph:
         nodes = self.nodes
         columns = {"start_ns": [node.start for node in nodes], "end_ns": [node.end for node in nodes]}
         rows = pl.DataFrame(columns, dict.fromkeys(columns, pl.Float64)).select(pl.all().round().cast(pl.Int64))
-        return rows.with_columns(role=pl.Series([int(node.role) for node in nodes], dtype=pl.Int64)).with_row_index(
-            "node"
-        )
+        return rows.with_columns(role=pl.Series([node.role for node in nodes], dtype=pl.Int64)).with_row_index("node")

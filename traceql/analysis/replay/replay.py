@@ -12,7 +12,7 @@ from traceql.analysis.intervals import END, LENGTH, START
 from traceql.analysis.kernel_names import label
 from traceql.analysis.replay.build import build_graph
 from traceql.analysis.replay.changes import Change, plan_for
-from traceql.analysis.replay.graph import Graph, Node, Role
+from traceql.analysis.replay.graph import HOST, Graph, Node, Role
 from traceql.analysis.replay.run import Plan, Run
 from traceql.analysis.steps.host_time import doing_at
 from traceql.analysis.steps.process import cycle_of, usual_ns
@@ -167,7 +167,7 @@ class Replay:
             "end_ns": ends,
             "row": [node.row for node in own],
             "name": [one[3].name if one[4] else _delay_name(one[0], one[3]) for one in chain(*paths)],
-            "since": [node.start if node.role is Role.HOST else None for node in own],
+            "since": [node.start if node.role is HOST else None for node in own],
             "until": [node.end for node in own],
         }
         steps = self.window["step"][[at for at, path in zip(self._read, paths, strict=True) for _ in path]]

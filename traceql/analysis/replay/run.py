@@ -36,16 +36,17 @@ class Run:
     def advance(self, stop: int | None = None) -> "Run":
         """Up to the node `stop`, or to the end."""
         nodes, (costs, holds, edges, _), ends = self.graph.nodes, self.plan, self.ends
+        readies, bindings = self._ready, self._binding
         for index in range(len(ends), len(nodes) if stop is None else stop):
             ready, binding = 0.0, None
             for edge in edges[index]:
                 source, delay = edge.source, edge.delay
-                if delay < 0 and (recorded := nodes[source].cost) and nodes[source].role:
+                if delay < 0.0 and (recorded := nodes[source].cost) and nodes[source].role:
                     delay *= costs[source] / recorded
-                if binding is None or ends[source] + delay > ready:
-                    ready, binding = ends[source] + delay, edge
-            self._ready.append(ready)
-            self._binding.append(binding)
+                if (allowed := ends[source] + delay) > ready or binding is None:
+                    ready, binding = allowed, edge
+            readies.append(ready)
+            bindings.append(binding)
             ends.append(ready + holds[index] + costs[index])
         return self
 
@@ -62,13 +63,14 @@ class Run:
             if edge is None:
                 pieces.append((node.kind, floor, now, node, node.role != Role.EARLIER))
                 break
-            for start, kind, is_own in (
-                (ready + holds[index], node.kind, True),
-                (ready, "wait", False),
-                (ends[edge.source], edge.kind, False),
-            ):
-                if start < now > floor:
-                    pieces.append((kind, start := start if start > floor else floor, now, node, is_own))
-                    now = start
+            if (start := ready + holds[index]) < now:
+                pieces.append((node.kind, start := start if start > floor else floor, now, node, True))
+                now = start
+            if ready < now > floor:
+                pieces.append(("wait", start := ready if ready > floor else floor, now, node, False))
+                now = start
+            if (start := ends[edge.source]) < now > floor:
+                pieces.append((edge.kind, start := start if start > floor else floor, now, node, False))
+                now = start
             index = edge.source
         return pieces[::-1]

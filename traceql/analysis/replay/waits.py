@@ -41,10 +41,9 @@ class Waits:
             lambda: deque(maxlen=_RECENT_EVENTS)
         )
         self._unplaced: defaultdict[int | None, list[dict[Stream, Done]]] = defaultdict(list)
-        self._current: dict[int | None, Stream] = {}  # where each thread launched last
 
-    def note_record(self, tid: int | None, stream: Stream, done: Done) -> None:
-        self.last[stream], self._current[tid] = done, stream
+    def note_record(self, stream: Stream, done: Done) -> None:
+        self.last[stream] = done
         keep_sorted(self._finished, done)
 
     def note_call(self, call: Call) -> None:
