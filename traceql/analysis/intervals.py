@@ -4,19 +4,23 @@ A *set* is such a frame whose rows are sorted, disjoint and not empty, as `union
 with `[...]` here, since `gather` plans a query for each call and these are called by the hundred.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from operator import add
 from typing import TypeVar
 
 import polars as pl
 
+from traceql.system.cores import available_cores
+
 START, END = pl.col("start_ns"), pl.col("end_ns")
 LENGTH = END - START
 EMPTY = pl.DataFrame(schema={"start_ns": pl.Int64, "end_ns": pl.Int64})
 Rows = TypeVar("Rows", pl.DataFrame, pl.Series)
+Result = TypeVar("Result")
 _TRUE = pl.Series([True])
-_BATCH_ROWS = 100_000
+_BATCH_ROWS, _MOST_THREADS = 100_000, 4
 
 
 def union(*frames: pl.DataFrame) -> pl.DataFrame:
@@ -50,6 +54,14 @@ def in_batches(rows: Rows) -> Iterator[Rows]:
     return (rows.slice(start, _BATCH_ROWS) for start in range(0, len(rows) or 1, _BATCH_ROWS))
 
 
+def by_batch(compute: Callable[[Rows], Result], rows: Rows) -> list[Result]:
+    """The batches side by side, since Polars searches and gathers on one core."""
+    if len(rows) <= _BATCH_ROWS:
+        return [compute(rows)]
+    with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS)) as pool:
+        return list(pool.map(compute, in_batches(rows)))
+
+
 def hull(*frames: pl.DataFrame) -> tuple[int, int] | None:
     """The first start and the last end."""
     starts = [frame["start_ns"] for frame in frames]
@@ -67,7 +79,7 @@ def covered(a_set: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
         start, end = windows.select(START, END).row(0)
         return a_set.lazy().select((END.clip(start, end) - START.clip(start, end)).sum()).collect().to_series()
     if a_set.height > _BATCH_ROWS > 10 * windows.height:
-        return reduce(add, (covered(batch, windows) for batch in in_batches(a_set)))
+        return reduce(add, by_batch(lambda batch: covered(batch, windows), a_set))
     total = a_set.select(LENGTH.cum_sum()).to_series()
 
     def before(times: pl.Series) -> pl.Series:
@@ -80,10 +92,11 @@ def covered(a_set: pl.DataFrame, windows: pl.DataFrame) -> pl.Series:
 
 def overlapping(rows: pl.DataFrame, a_set: pl.DataFrame) -> pl.DataFrame:
     """The rows that share some time with the set."""
-    return pl.concat(
-        batch.filter(a_set["end_ns"][_last_started(a_set, batch["end_ns"] - 1)] > batch["start_ns"], END > START)
-        for batch in in_batches(rows)
-    )
+
+    def overlap(batch: pl.DataFrame) -> pl.DataFrame:
+        return batch.filter(a_set["end_ns"][_last_started(a_set, batch["end_ns"] - 1)] > batch["start_ns"], END > START)
+
+    return pl.concat(by_batch(overlap, rows))
 
 
 def count_in(times: pl.Series, windows: pl.DataFrame) -> pl.Series:
@@ -120,13 +133,17 @@ def gaps(a_set: pl.DataFrame) -> pl.DataFrame:
 
 def containing(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
     """For each time, the index of the row that holds it, or null. The rows are sorted and do not overlap."""
-    lasts = ((batch, _last_started(disjoint, batch)) for batch in in_batches(times))
-    return pl.concat((only_where(last, batch < disjoint["end_ns"][last]) for batch, last in lasts), rechunk=True)
+
+    def holder(batch: pl.Series) -> pl.Series:
+        last = _last_started(disjoint, batch)
+        return only_where(last, batch < disjoint["end_ns"][last])
+
+    return pl.concat(by_batch(holder, times), rechunk=True)
 
 
 def within(disjoint: pl.DataFrame, times: pl.Series) -> pl.Series:
     """For each time, whether a row holds it."""
-    holds = (batch < disjoint["end_ns"][_last_started(disjoint, batch)] for batch in in_batches(times))
+    holds = by_batch(lambda batch: batch < disjoint["end_ns"][_last_started(disjoint, batch)], times)
     return pl.concat(holds, rechunk=True).fill_null(False)
 
 

@@ -23,18 +23,16 @@ def break_down(activity: Activity, windows: pl.DataFrame, on_host: Mapping[str, 
     totals, busy = [nothing] * (len(PARTS) - 1), nothing
     for device in devices:
         so_far, covered = intervals.EMPTY, nothing
+        own_busy = intervals.covered(activity.busy_by_device.get(device, intervals.EMPTY), windows)
         for index, part in enumerate(PARTS[:-1]):
             records = activity.on_device(device, ON_GPU[part]) if part in ON_GPU else intervals.EMPTY
-            if records.height or on_host.get(part, intervals.EMPTY).height:
-                is_all_there_is = index == 0 and records.height == activity.gpu.height
-                so_far = (
-                    activity.busy
-                    if is_all_there_is
-                    else intervals.union(so_far, records, on_host.get(part, intervals.EMPTY))
-                )
+            if index == 0 and records.height == activity.gpu.height:
+                so_far, covered = activity.busy, own_busy
+            elif records.height or on_host.get(part, intervals.EMPTY).height:
+                so_far = intervals.union(so_far, records, on_host.get(part, intervals.EMPTY))
                 covered = intervals.covered(so_far, windows)
             totals[index] = totals[index] + covered
-        busy = busy + intervals.covered(activity.busy_by_device.get(device, intervals.EMPTY), windows)
+        busy = busy + own_busy
     duration = windows["duration_ns"]
     running = [nothing, *(total // len(devices) for total in totals), duration]
     parts = {column: running[index + 1] - running[index] for index, column in enumerate(PART_COLUMNS)}

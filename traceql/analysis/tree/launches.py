@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from traceql.analysis.intervals import in_batches, only_where
+from traceql.analysis.intervals import by_batch, only_where
 from traceql.model.names import Named
 from traceql.vocabulary import host
 
@@ -32,7 +32,7 @@ class Launches:
         if self._are_reused:
             calls = pl.DataFrame([ids, rows, self._calls["start_ns"][rows].alias("call_ns")])
             return _nearest_earlier(calls, pl.DataFrame([wanted, records["start_ns"]]))
-        return pl.concat(map(self._look_up, in_batches(wanted)), rechunk=True)
+        return pl.concat(by_batch(self._look_up, wanted), rechunk=True)
 
     def _look_up(self, wanted: pl.Series) -> pl.Series:
         """Records come roughly in launch order, so a batch needs only a stretch of the calls."""
