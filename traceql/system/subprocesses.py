@@ -125,7 +125,7 @@ def serve(handler: Handler) -> None:
     """The main loop of a worker."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, so temporary files go
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     atexit.register(os._exit, 0)  # the parent waits, and taking every module apart takes a tenth of a second
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library's stray print must not land among the answers
