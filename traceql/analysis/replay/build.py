@@ -7,7 +7,19 @@ from operator import attrgetter
 import polars as pl
 
 from traceql.analysis.replay.events import Call, Events, Record, events_of
-from traceql.analysis.replay.graph import EARLIER, HOST, ISSUE, MARKER, RECORD, RETURN, STEP_END, Edge, Graph, Node, Role
+from traceql.analysis.replay.graph import (
+    EARLIER,
+    HOST,
+    ISSUE,
+    MARKER,
+    RECORD,
+    RETURN,
+    STEP_END,
+    Edge,
+    Graph,
+    Node,
+    Role,
+)
 from traceql.analysis.replay.waits import SKEW_NS, Done, Waits, keep_sorted
 from traceql.analysis.steps.traced import TracedProcess
 

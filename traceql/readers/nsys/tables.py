@@ -16,6 +16,7 @@ from traceql.readers.nsys.database import connect, export_tables, read_only_uri
 
 ROWS_PER_READ = 250_000
 _MOST_READS = 20_000  # a damaged row id must not make the scan endless
+_IDS, _SAMPLED_ROWS = ("process", "thread", "device", "stream"), 200
 ROWID = sa.literal_column("rowid", sa.Integer)
 Query = sa.Select[*tuple[Any, ...]]
 _BROKEN = (sa.exc.SQLAlchemyError, sqlite3.Error, UnicodeDecodeError)
@@ -51,10 +52,30 @@ class Export:
         """Reads that together cover the table, to be run side by side."""
         last = self.last_row(name)
         if last is None or last > ROWS_PER_READ * _MOST_READS:
-            return [lambda: self._frame(self._salvage(name, query), query)]
+            return [partial(self._salvaged_frame, name, query, 0)]
 
-        firsts = range(0, last + 1, ROWS_PER_READ)
-        return [partial(self.read, name, query, first, first + ROWS_PER_READ - 1) for first in firsts]
+        shared = self._shared_ids(name, query, last) if last > ROWS_PER_READ and query.whereclause is None else {}
+        return [
+            partial(self._read_batch, name, query, shared, first, min(first + ROWS_PER_READ - 1, last))
+            for first in range(1, max(last, 1) + 1, ROWS_PER_READ)
+        ]
+
+    def _shared_ids(self, name: str, query: Query, last: int) -> dict[str, int]:
+        """Those that have one value in a sample of the rows."""
+        sample = self.read(name, query.where(ROWID.in_(range(1, last + 1, last // _SAMPLED_ROWS + 1))))
+        values = {column: sample[column].unique().to_list() for column in _IDS if column in sample}
+        return {column: found[0] for column, found in values.items() if len(found) == 1 and found[0] is not None}
+
+    def _read_batch(self, name: str, query: Query, shared: dict[str, int], first: int, last: int) -> pl.DataFrame:
+        """Comparing a cell costs far less than moving it. If a row differs after all, the table is read in full."""
+        if ids := shared.copy():
+            columns = query.selected_columns
+            rest = query.with_only_columns(*(column for key, column in columns.items() if key not in ids))
+            rows = self.read(name, rest.where(*(columns[key] == value for key, value in ids.items())), first, last)
+            if rows.height == last - first + 1:
+                return rows.with_columns(**{key: pl.lit(value, pl.Int64) for key, value in ids.items()})
+            shared.clear()
+        return self.read(name, query, first, last)
 
     def read(self, name: str, query: Query, first: int | None = None, last: int | None = None) -> pl.DataFrame:
         """All rows, or those with ids from `first` to `last`."""
@@ -64,7 +85,7 @@ class Export:
             for text in frame.select(pl.col(pl.String)):
                 text.cast(pl.Binary).cast(pl.String)  # ADBC passes invalid UTF-8 on unchecked
             return frame.cast(_types(query))
-        return self._frame(self._salvage(name, query, first or 0), query)
+        return self._salvaged_frame(name, query, first or 0)
 
     def _through_adbc(self, query: Query) -> pl.DataFrame:
         with (
@@ -104,8 +125,10 @@ class Export:
                     resume, stride = resume + stride, stride * 2
         return rows
 
-    @staticmethod
-    def _frame(rows: list[tuple[Any, ...]], query: Query) -> pl.DataFrame:
+    def _salvaged_frame(self, name: str, query: Query, first: int) -> pl.DataFrame:
+        """A damaged cell can hold any type."""
+        typed = (sa.cast(column, column.type) for column in query.selected_columns)
+        rows = self._salvage(name, query.with_only_columns(*typed), first)
         return pl.DataFrame(rows, schema=_types(query), orient="row", strict=False)
 
 

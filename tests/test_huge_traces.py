@@ -1,12 +1,17 @@
-"""`inspect` and `check` count a huge export's bookkeeping calls and leave them out. Here every export is huge."""
+"""The short cuts that a huge trace takes change no result. Here every trace is huge."""
+
+import sqlite3
+from contextlib import closing
 
 import pytest
+from polars.testing import assert_frame_equal
 
 import traceql
 from fixtures.scenario import MS, US, Scenario
 from tests.conftest import needs_corpus, real_traces
+from traceql.analysis import intervals
 from traceql.readers import read
-from traceql.readers.nsys import thinning
+from traceql.readers.nsys import tables, thinning
 from traceql.running import cache
 
 
@@ -14,6 +19,12 @@ from traceql.running import cache
 def huge(monkeypatch):
     monkeypatch.setattr(thinning, "THINNED_FROM_CALLS", 0)
     monkeypatch.setattr(cache, "CACHE_FROM_BYTES", 0)
+
+
+@pytest.fixture
+def batched(monkeypatch):
+    monkeypatch.setattr(tables, "ROWS_PER_READ", 500)
+    monkeypatch.setattr(intervals, "_BATCH_ROWS", 500)
 
 
 def chatty(path, *, waits=False):
@@ -56,3 +67,37 @@ def test_a_real_export_is_judged_the_same(path, request):
     whole = judged()
     request.getfixturevalue("huge")
     assert judged() == whole
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "",
+        "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET streamId = 9 WHERE rowid = 702",
+        "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET deviceId = NULL WHERE rowid = 1200",
+        "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET deviceId = 'text', start = x'00' WHERE rowid = 702",
+        "UPDATE CUPTI_ACTIVITY_KIND_RUNTIME SET globalTid = globalTid + 1 WHERE rowid = 2",
+        "DELETE FROM CUPTI_ACTIVITY_KIND_RUNTIME WHERE rowid = 500",
+    ],
+)
+def test_one_row_that_differs_from_all_others_is_read_as_it_is(tmp_path, request, edit):
+    run = Scenario()
+    for _ in range(1200):
+        run.kernel(MS)
+    with closing(sqlite3.connect(path := run.write(tmp_path / "a.sqlite"))) as export:
+        export.executescript(edit)
+    whole = traceql.load(path)
+    request.getfixturevalue("batched")
+    in_batches = traceql.load(path)
+    assert whole.kernels.height == 1200
+    assert_frame_equal(in_batches.kernels, whole.kernels)
+    assert_frame_equal(in_batches.api_calls, whole.api_calls)
+
+
+@needs_corpus
+@pytest.mark.parametrize("name", ["triton-16k-kernels.sqlite", "ddp-nccl.json.gz"])
+def test_a_real_trace_gives_the_same_report_in_batches(name, request):
+    path = next(path for path in real_traces() if path.name == name)
+    whole = traceql.inspect(path, cache=False).to_dict()
+    request.getfixturevalue("batched")
+    assert traceql.inspect(path, cache=False).to_dict() == whole
