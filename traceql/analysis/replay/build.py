@@ -27,7 +27,7 @@ _SYNCS = ("device_sync", "event_sync", "stream_sync")
 _MARKERS, _ENTERED = -1, -2  # as threads: the markers, and the start of the latest call
 _USUAL_DEPTH = 1024  # of the launch queue, where the trace never fills it
 _LEAST_DEPTH = 8
-_UNSEEN_WAIT_NS = 50_000
+_UNSEEN_WAIT_NS = 50_000.0
 _START, _END = attrgetter("start"), attrgetter("end")
 _NEVER = Done(-inf, 0)
 
@@ -44,7 +44,7 @@ class _Builder:
         self.graph = Graph()
         self._nodes = self.graph.nodes
         self._usual, self._waits, self._threads = events.usual, Waits(events), threads
-        self._step_ends = steps["end_ns"].to_list()
+        self._step_ends = steps["end_ns"].cast(pl.Float64).to_list()
         self._ends_with_copies = ends_with_copies
         self._slow_ns = 3 * events.usual.launch + SKEW_NS  # for a launch call
         self._late_ns = max(events.usual.latency, 2 * SKEW_NS)  # for a record
@@ -71,7 +71,7 @@ class _Builder:
             self.graph.ends.append(self.graph.add(Node(STEP_END, step, end, end, list(map(Edge, sources)))))
 
     def _fixed(self, time: float) -> Done:
-        return Done(time, self.graph.add(Node(EARLIER, -1, time, time, [], cost=time, kind="wait")))
+        return Done(float(time), self.graph.add(Node(EARLIER, -1, time, time, [], cost=time, kind="wait")))
 
     def _queue_depth(self, calls: list[Call]) -> int:
         """How many launches the queue holds: the most that were ever outstanding, if slow launches came just then."""
@@ -135,7 +135,7 @@ class _Builder:
             self._foreground[call.tid] = done
 
     def _launch(self, call: Call, host: Done) -> Done:
-        first, edges, start, end = call.records[0], [Edge(host.node)], float(call.start), float(call.end)
+        first, edges, start, end = call.records[0], [Edge(host.node)], call.start, call.end
         blocks = (
             first.kind == "copy"
             and (call.kind == "copy" or first.is_pageable or call.end - first.start > self._usual.most_latency)
@@ -157,7 +157,7 @@ class _Builder:
                 freed = self._queue[max(bisect_right(self._queue, Done(call.end + SKEW_NS, 0)) - 1, 0)]
             if freed.end <= call.end + SKEW_NS:
                 start = max(start, end - self._usual.launch) if freed.end > call.start else start
-                edges.append(Edge(freed.node, start - freed.end if freed.end > call.start else 0))
+                edges.append(Edge(freed.node, start - freed.end if freed.end > call.start else 0.0))
         issue = self._node(ISSUE, start, end, edges, "launch", call.name)
         last = latest = self._record(call, first, issue)
         for record in call.records[1:]:
@@ -195,10 +195,10 @@ class _Builder:
                 ready, binding = source.end + between, len(edges)
             lag = start - source.end
             edges.append(Edge(source.node, between if between <= lag else lag))
-        excess = start - ready if start >= ready else 0
-        if 0 < excess <= most_latency:  # ordinary jitter belongs to the edge that was the last
+        excess = start - ready if start >= ready else 0.0
+        if 0.0 < excess <= most_latency:  # ordinary jitter belongs to the edge that was the last
             last = edges[binding]
-            edges[binding], excess = Edge(last.source, last.delay + excess, last.kind), 0
+            edges[binding], excess = Edge(last.source, last.delay + excess, last.kind), 0.0
         nodes, step = self._nodes, self._step
         done = Done(end, len(nodes))
         nodes.append(Node(RECORD, step, start, end, edges, end - start, record.kind, None, excess, record.row, stream))

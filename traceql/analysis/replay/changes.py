@@ -77,7 +77,7 @@ def plan_for(process: TracedProcess, graph: Graph, change: Change) -> Plan:
     if dropped.height:
         _unblock(graph, plan, dropped)
     if change.without_holds or "other" in parts:
-        plan.holds[:] = [0] * len(plan.holds)
+        plan.holds[:] = [0.0] * len(plan.holds)
     if change.overlap:
         _overlap(graph, plan)
     return plan
@@ -115,7 +115,8 @@ def _shorten_host(
             stays = intervals.union(stays, _long_work(process, spans))
         removed = intervals.union(removed, intervals.subtract(intervals.span(*intervals.hull(spans) or (0, 0)), stays))
         left = pl.when(pl.col("role") == Role.RETURN).then(left).otherwise(LENGTH - intervals.covered(removed, spans))
-    for index, cost in spans.with_columns(left=left).filter(pl.col("left") < LENGTH).select("node", "left").rows():
+    shorter = spans.with_columns(left=left).filter(pl.col("left") < LENGTH)
+    for index, cost in shorter.select("node", pl.col("left").cast(pl.Float64)).rows():
         plan.costs[index] = min(plan.costs[index], cost)
     return plan._replace(removed=removed)
 

@@ -16,6 +16,7 @@ from traceql.model.names import Named, matches
 from traceql.vocabulary import host
 
 Stream = tuple[int | None, int | None]  # device and stream
+_TIMES = pl.col("start_ns", "end_ns").cast(pl.Float64)  # Python is far slower with large integers among floats
 _FIRST_LAUNCHES = 64  # the queue is seldom full as a capture opens
 _CALL_KINDS = {
     "device_sync": host.DEVICE_SYNC,
@@ -29,8 +30,8 @@ _CALL_KINDS = {
 
 class Record(Struct, gc=False):
     row: int
-    start: int
-    end: int
+    start: float
+    end: float
     stream: Stream
     kind: str  # on the critical path
     extends_step: bool
@@ -47,8 +48,8 @@ class Sync(NamedTuple):
 
 
 class Call(Struct, gc=False):
-    start: int
-    end: int
+    start: float
+    end: float
     tid: int | None
     name: str
     kind: str  # a key of `_CALL_KINDS`, `launch`, `marker` or `backlog`
@@ -122,8 +123,7 @@ def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> 
     columns = gpu.select(
         "launch",
         "row",
-        START,
-        END,
+        _TIMES,
         "device",
         "stream",
         on_path.otherwise(pl.lit("compute")).alias("path"),
@@ -138,7 +138,7 @@ def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> 
     outermost: list[Call] = []
     open_on: dict[int | None, Call] = {}
     launch_of, *fields = (
-        one.to_list() for one in calls.select("launch", START, END, "tid", "name", "kind", "correlation")
+        one.to_list() for one in calls.select("launch", _TIMES, "tid", "name", "kind", "correlation")
     )
     for launch, call in zip(launch_of, map(Call, *fields), strict=True):
         if (outer := open_on.get(call.tid)) is None or call.start >= outer.end or call.end > outer.end:
@@ -180,4 +180,4 @@ def _usual(process: TracedProcess, gpu: pl.DataFrame) -> Usual:
         )
         .row(0)
     )
-    return Usual(min(one for one in medians if one is not None), latency or 0, max(between or 0, 0), most)
+    return Usual(min(one for one in medians if one is not None), latency or 0.0, max(between or 0.0, 0.0), float(most))

@@ -25,7 +25,7 @@ class Edge(Struct, frozen=True, order=True, gc=False):
     """From the end of `source`. A negative delay is an overlap, and shrinks with the source."""
 
     source: int
-    delay: float = 0
+    delay: float = 0.0
     kind: str = "wait"
 
 
@@ -35,10 +35,10 @@ class Node(Struct, gc=False):
     start: float  # as recorded
     end: float
     edges: list[Edge]
-    cost: float = 0
+    cost: float = 0.0
     kind: str = "host"
     name: str | None = None
-    hold: float = 0  # recorded time that no edge explains
+    hold: float = 0.0  # recorded time that no edge explains
     row: int | None = None  # of a record, in `activity.gpu`
     stream: object = None
 
@@ -54,6 +54,12 @@ class Graph:
     def add(self, node: Node) -> int:
         self.nodes.append(node)
         return len(self.nodes) - 1
+
+    @cached_property
+    def recorded(self) -> tuple[list[float], list[float], list[list[Edge]]]:
+        """Each node's cost, hold and edges."""
+        nodes = self.nodes
+        return [node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes]
 
     @cached_property
     def times(self) -> pl.DataFrame:

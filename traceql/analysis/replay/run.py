@@ -22,8 +22,8 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph) -> "Plan":
-        nodes = graph.nodes
-        return cls([node.cost for node in nodes], [node.hold for node in nodes], [node.edges for node in nodes])
+        costs, holds, edges = graph.recorded
+        return cls(costs.copy(), holds.copy(), edges.copy())
 
 
 class Run:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from traceql.analysis.replay.events import Call, Events, Record, Stream
 
-SKEW_NS = 2_000  # between the host's clock and the GPU's
+SKEW_NS = 2_000.0  # between the host's clock and the GPU's
 _WAKES_WITHIN_NS = 15_000  # a stream goes on this soon after the event that it waited for
 _RECENT_EVENTS = 16
 _SAME_MOMENT_NS = 100
