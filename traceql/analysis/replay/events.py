@@ -137,9 +137,7 @@ def _calls(process: TracedProcess, gpu: pl.DataFrame, first: int, last: int) -> 
         records[launch].append(record)
     outermost: list[Call] = []
     open_on: dict[int | None, Call] = {}
-    launch_of, *fields = (
-        one.to_list() for one in calls.select("launch", _TIMES, "tid", "name", "kind", "correlation")
-    )
+    launch_of, *fields = (one.to_list() for one in calls.select("launch", _TIMES, "tid", "name", "kind", "correlation"))
     for launch, call in zip(launch_of, map(Call, *fields), strict=True):
         if (outer := open_on.get(call.tid)) is None or call.start >= outer.end or call.end > outer.end:
             outermost.append(outer := call)

@@ -16,14 +16,14 @@ def find_gaps(activity: Activity, busy: pl.DataFrame, records: pl.Expr | None = 
     latency_ns, starts, ends = round(LAUNCH_LATENCY_US(activity.limits) * 1000), *busy
     handed = starts.clear(busy.height).rename("handed_ns")
     for rows in reversed([*in_batches(gpu)]):  # so of records that start together, the first counts
-        rows = rows.filter(END.is_not_null(), pl.lit(True) if records is None else records).reverse()
+        rows = rows.filter(END.is_not_null(), pl.lit(True) if records is None else records)
         returned = pl.lit(activity.of_launch("end_ns", rows))
         times = rows.select(pl.when(IS_COPY & (returned >= END)).then("launch_ns").otherwise(returned) + latency_ns)
         gap = containing(busy, rows["start_ns"])
         ends_gap = starts[gap] == rows["start_ns"]
         gap, times = gap.filter(ends_gap), times.filter(ends_gap)
         opened = ends[only_where(gap - 1, gap > 0)].fill_null(-_FOREVER)
-        handed.scatter(gap, times.select(pl.all().clip(opened, starts[gap])).to_series())
+        handed.scatter(gap.reverse(), times.select(pl.all().clip(opened, starts[gap])).to_series().reverse())
     # Three pieces that share the memory of `busy`. Nothing ends the last gap, so nothing was handed over in it.
     edge = pl.Series([_FOREVER])
     pieces = [(-edge, starts[:1], handed[:1]), (ends[:-1], starts[1:], handed[1:]), (ends[-1:], edge, edge)]
