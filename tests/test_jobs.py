@@ -191,6 +191,11 @@ def test_ray_gives_the_same_result_and_stays_on_loopback():
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
+def test_local_ray_workers_keep_the_priority_of_their_caller():
+    with ray_engine._connected(None, 1) as ray:
+        assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
+
+
 def test_a_named_ray_cluster_is_used(cli):
     with ray_engine._connected(None, 1) as ray:
         address = ray.get_runtime_context().gcs_address

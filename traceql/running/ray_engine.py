@@ -18,6 +18,8 @@ from traceql.system.directories import cache_directory
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this is Ray's switch for any system
 _TOKEN = os.urandom(32).hex()  # one for the process, since Ray remembers the first that it sees
+# At Ray's own niceness of 15, workers starve on a busy machine.
+_LOCAL_DEFAULTS = {"RAY_AUTH_TOKEN": _TOKEN, "RAY_worker_niceness": "0"}
 _IN_FLIGHT = 4096
 
 
@@ -85,7 +87,8 @@ def _start_local(ray: Any, workers: int, home: Path) -> None:
     # Even with usage reporting off, Ray asks the cloud metadata addresses who hosts it unless this file is in HOME.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     unmoved = {"TRACEQL_CACHE_DIR": str(cache_directory()), "PYTHONUSERBASE": site.getuserbase()}
-    with _environment({"HOME": str(home), "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN), **unmoved}):
+    defaults = {name: os.environ.get(name, value) for name, value in _LOCAL_DEFAULTS.items()}
+    with _environment({"HOME": str(home), **defaults, **unmoved}):
         ray.init(
             address="local",
             num_cpus=workers,
