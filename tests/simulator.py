@@ -41,6 +41,7 @@ class Machine:
     call_us: float = CALL
     depth: int = 1024
     sync_records: bool = False
+    launches_block: bool = False  # as with CUDA_LAUNCH_BLOCKING=1
     now: float = 1000
     events: list = field(default_factory=list)
     free: dict = field(default_factory=lambda: defaultdict(float))
@@ -85,6 +86,9 @@ class Machine:
                 device=0,
             )
         self.queued.append(self.free[nodes[-1].stream])
+        if self.launches_block:
+            call, self.now = self.events[-1 - len(nodes)], self.queued[-1] + WAKE
+            call["dur"] = round(self.now - call["ts"], 3)
 
     def run(self, do):
         start = self.now

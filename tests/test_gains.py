@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import traceql
 from fixtures.scenario import MS, US
 from tests.conftest import CORPUS, SAMPLES, finding, found, needs_corpus, real_traces
-from tests.simulator import Do, kernels, simulate
+from tests.simulator import Do, changed, kernels, simulate
 from tests.test_host_causes import loop
 from tests.test_whatif import PIECES
 from traceql.analysis.replay.graph import Role
@@ -123,6 +123,28 @@ def test_the_laws_hold_on_random_programs(tmp_path, pieces):
         [Do("data", 300), *kernels(3, 100), *(do for piece in pieces for do in piece)], tmp_path / "a.json", steps=5
     )
     obeys_the_laws(traceql.load(tmp_path / "a.json"))
+
+
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(PIECES, max_size=3))
+def test_launches_that_wait_for_their_kernels(tmp_path, pieces):
+    program = [*kernels(60, 80, host=40), *(do for piece in pieces for do in piece), Do("sync")]
+    blocked = simulate(program, tmp_path / "blocked.json", steps=5, launches_block=True)
+    trace = traceql.load(tmp_path / "blocked.json")
+    faster = simulate(changed(program, faster={"gemm": 2}), steps=5, launches_block=True)
+    assert traceql.whatif(trace, faster={"gemm": 2}).speedup == pytest.approx(blocked / faster, rel=0.01)
+    found_there = finding(traceql.inspect(trace), "host-bound")
+    assert (found_there.cause, "CUDA_LAUNCH_BLOCKING" in found_there.fix) == ("blocking-launches", True)
+    assert found_there.predicted_speedup == pytest.approx(blocked / simulate(program, steps=5), rel=0.05)
+    obeys_the_laws(trace)
+
+
+@pytest.mark.parametrize("depth", [2, 8, 1024])
+def test_a_full_queue_is_not_taken_for_blocking_launches(tmp_path, depth):
+    simulate(
+        [*kernels(40, 200), Do("sync"), Do("host", 900), *kernels(80, 5, host=40)], tmp_path / "a.json", depth=depth
+    )
+    assert finding(traceql.inspect(tmp_path / "a.json"), "host-bound").cause != "blocking-launches"
 
 
 @needs_corpus

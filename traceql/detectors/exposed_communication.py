@@ -35,7 +35,7 @@ from traceql.model.thresholds import Threshold
 from traceql.model.wording import duration, percent
 
 SHARE = Threshold("communication-share", 0.2, "Share of the steady step spent in exposed communication")
-_SOME_COPIES = 0.02  # of the step
+_WORTH_OVERLAPPING = 0.02  # of the step, for collectives and for copies
 _TRAINING = "Overlap collectives with compute, or communicate less often (larger buckets, gradient accumulation)."
 _SERVING = "Spread the model over fewer GPUs if it fits, or keep each tensor-parallel group within one node."
 
@@ -51,6 +51,7 @@ _PART = part_rule(
 
 def _check(scope: Scope) -> Iterator[Claim]:
     assert _PART.process is not None
+    least_ns = _WORTH_OVERLAPPING * scope.total_ns
     for claim in _PART.process(scope):
         if scope.traced and scope.job_size == 1:
             claim.fix += " Inspect all ranks together to rule out a straggler."
@@ -58,7 +59,8 @@ def _check(scope: Scope) -> Iterator[Claim]:
         claim.needs_all_ranks = True
         yield claim
         # In a job, transfers that take no time gain at least as much, unless copies are exposed too.
-        may_gain = scope.job_size == 1 or scope.windows["offload_ns"].sum() >= _SOME_COPIES * scope.total_ns
+        may_gain = scope.job_size == 1 or scope.windows["offload_ns"].sum() >= least_ns
+        may_gain &= claim.at_stake_ns >= least_ns  # or else the gain would be the copies' alone
         if scope.traced and scope.traced.activity.has_launched_work and may_gain and not scope.analysis.lexicon.serves:
             assumption = "if collectives and copies all ran beside compute"
             assumption += ", which is an upper bound: they may be waiting for another rank" * (scope.job_size == 1)

@@ -45,10 +45,10 @@ class _Builder:
         by_start = np.argsort(-events.records.start, kind="stable")
         by_start = by_start[events.records.call[by_start] >= 0]
         self._first[events.records.call[by_start]] = by_start
-        self._copies_block = at(events.records.blocks, self._first, 0) > 0
+        self._awaits_own_work = at(events.records.blocks, self._first, 0) > 0
         is_sync = (self._first < 0) & ((calls.kind <= Kind.STREAM_SYNC) | (calls.kind == Kind.HOST_WAIT))
         is_call = ~is_sync & (calls.kind != Kind.MARKER)
-        self._has = np.column_stack([np.ones_like(is_call), is_call, is_sync | self._copies_block])
+        self._has = np.column_stack([np.ones_like(is_call), is_call, is_sync | self._awaits_own_work])
         self._node = np.cumsum(self._has).reshape(-1, 3) - 1 + len(self._waits.ends)  # an absent one is the one before
         self._start, self._end = np.zeros(self._has.shape), np.zeros(self._has.shape)
 
@@ -88,16 +88,18 @@ class _Builder:
         held = np.flatnonzero(calls.holder >= 0)
         start = calls.start.copy()
         start[held] = calls.end[calls.holder[held]]
-        queue = launch_queue(self._events, ~self._copies_block & (calls.holder < 0))
+        queue = launch_queue(self._events, ~self._awaits_own_work & (calls.holder < 0))
         start = np.where(queue.was_blocked, np.maximum(start, calls.end - usual.launch), start)
         issued = np.where(self._has[:, _ISSUE], calls.end, start)
-        copies = np.flatnonzero(self._copies_block)
-        copy = self._first[copies]
-        is_staging = records.is_upload[copy] & (ends[self._before(copy)] <= start[copies])  # into a pinned buffer
-        handed = np.where(is_staging, calls.end[copies], np.minimum(calls.end[copies], start[copies] + usual.launch))
-        issued[copies] = np.maximum(start[copies], np.minimum(records.start[copy], handed))
+        blocking = np.flatnonzero(self._awaits_own_work)
+        first = self._first[blocking]
+        is_staging = records.is_upload[first] & (ends[self._before(first)] <= start[blocking])  # into a pinned buffer
+        until_begun = is_staging | (records.role[first] != Role.COPY)
+        handed = np.minimum(calls.end[blocking], np.where(until_begun, np.inf, start[blocking] + usual.launch))
+        issued[blocking] = np.maximum(start[blocking], np.minimum(records.start[first], handed))
         awaited, waiting = self._waits.of_blocking_calls()
-        awaited, waiting = np.concatenate([awaited, copy]), np.concatenate([waiting, copies])
+        own_work = np.flatnonzero(records.blocks & (records.call >= 0))
+        awaited, waiting = np.concatenate([awaited, own_work]), np.concatenate([waiting, records.call[own_work]])
         awaited, waiting = awaited[self._has[waiting, _RETURN]], waiting[self._has[waiting, _RETURN]]
         ready = np.where(
             calls.end + CLOCK_SKEW_NS >= self._events.begin, np.maximum(issued, self._events.begin), issued

@@ -264,6 +264,7 @@ def _ended_by(calls: Calls, markers: Floats) -> Calls:
 def _records(process: TracedProcess, gpu: pl.DataFrame, on_cpu: pl.DataFrame, call_of: pl.DataFrame) -> Records:
     role = pl.when(KIND == "collective").then(int(Role.COMMUNICATION)).when(IS_COPY & ~IS_COMPUTE).then(int(Role.COPY))
     numbered = process.collectives.select("row").with_row_index("collective")
+    is_awaited_copy = np.isin(column(gpu, "row"), column(process.activity.blocking_copies, "row"))
     rows = gpu.select(
         START,
         END,
@@ -275,7 +276,7 @@ def _records(process: TracedProcess, gpu: pl.DataFrame, on_cpu: pl.DataFrame, ca
         collective=_look_up(numbered, "row", "collective", column(gpu, "row")),
         extends_step=IS_LAUNCHED_WORK | (not process.has_steps),
         is_upload=matches(gpu["name"], host.UPLOAD) & IS_COPY,
-        blocks=pl.Series(np.isin(column(gpu, "row"), column(process.activity.blocking_copies, "row"))),
+        blocks=(IS_LAUNCHED_WORK & process.activity.launches_block) | pl.Series(is_awaited_copy),
     )
     if on_cpu.height:
         call = _look_up(call_of, "collective_row", "call", column(on_cpu, "collective_row"))
@@ -300,8 +301,9 @@ def _usual(process: TracedProcess, calls: Calls, records: Records, most_ns: floa
     activity, is_kernel = process.activity, (records.role != Role.COPY) & (records.call >= 0) & (records.row >= 0)
     opening = activity.gpu.lazy().filter(IS_LAUNCHED_WORK).select("launch").head(_FIRST_LAUNCHES).collect()
     at_first = (activity.of_launch("end_ns", opening) - activity.of_launch("start_ns", opening)).drop_nulls()
-    lengths = (calls.end - calls.start)[records.call[is_kernel]]
-    returned = calls.end[records.call]
+    # A call that waits for its record has handed it over by the time that it starts.
+    returned = np.minimum(calls.end[records.call], np.where(records.blocks, records.start, np.inf))
+    lengths = (returned - calls.start[records.call])[is_kernel]
     before = np.where(records.lane == np.roll(records.lane, 1), np.roll(records.end, 1), -np.inf)
     before[:1] = -np.inf
     latency, between = records.start - returned, records.start - before

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from traceql.analysis.timeline import intervals
-from traceql.analysis.timeline.intervals import END, START
+from traceql.analysis.timeline.intervals import END, LENGTH, START
 from traceql.analysis.timeline.sets import NULL, sides
 from traceql.analysis.tree.corrections import clock_offsets, duplicate_rows, impossible_rows
 from traceql.analysis.tree.launches import Launches
@@ -29,6 +29,8 @@ IS_COMPUTE = KIND.is_in(["kernel", "graph", "memset", "device_copy"])
 IS_COMMUNICATION = KIND.is_in(["collective", "peer_copy"])
 IS_COPY = KIND.is_in(["device_copy", "peer_copy", "transfer", "host_copy"])
 _COPY_KINDS = {"d2d": "device_copy", "p2p": "peer_copy", "h2d": "transfer", "d2h": "transfer", "h2h": "host_copy"}
+_BLOCKED_SHARE = 0.9  # of the launches of long kernels; a setting blocks them all, but clocks can blur a few
+_LEAST_BLOCKED_LAUNCHES = 10  # fewer may be first launches, which are slow because they load their modules
 
 
 class Timed(NamedTuple):
@@ -208,12 +210,37 @@ class Activity:
         return intervals.rows_where(copies[["row", "launch"]].hstack([pl.Series("is_upload", is_upload)]), blocks)
 
     @cached_property
+    def launches_block(self) -> bool:
+        """Whether a launch returns only once its kernel is over, as with CUDA_LAUNCH_BLOCKING=1.
+
+        Only long kernels can tell: a short one may be over first by chance. A launch that waits for room in the queue
+        is long too, but returns well before its own kernel ends.
+        """
+        latency_ns = LAUNCH_LATENCY_US(self.limits) * 1000
+        is_telling = IS_LAUNCHED_WORK & (LENGTH > latency_ns) & pl.col("launch").is_not_null()
+        kernels = self.gpu.lazy().filter(is_telling).select(START, END, "launch", "launch_ns").collect()
+        if kernels.height < _LEAST_BLOCKED_LAUNCHES:
+            return False
+        (starts, ends), called = sides(kernels), intervals.array(kernels["launch_ns"])
+        returned = intervals.array(self.of_launch("end_ns", kernels))
+        was_awaited = (returned > called + (ends - starts)) & (returned > ends - latency_ns)
+        return bool(was_awaited.mean() >= _BLOCKED_SHARE)
+
+    @cached_property
+    def blocking_launches(self) -> pl.DataFrame:
+        """The launch calls, if they wait for their kernels."""
+        calls = self.api_calls.frame[["name", "start_ns", "end_ns", "tid"]]
+        if not self.launches_block:
+            return calls.clear()
+        return calls[self.gpu.filter(IS_LAUNCHED_WORK)["launch"].drop_nulls().unique().sort()]
+
+    @cached_property
     def blocking_calls(self) -> pl.DataFrame:
-        """Calls that wait for the GPU: by name, and those of `blocking_copies`."""
+        """Calls that wait for the GPU: by name, those of `blocking_copies`, and `blocking_launches`."""
         calls = self.api_calls.frame[["name", "start_ns", "end_ns", "tid"]]
         named = self.api_calls.matching(host.BLOCKING_CALL, columns=calls.columns)
         copying = Named(calls[self.blocking_copies["launch"]]).matching("^", unless=host.BLOCKING_CALL)
-        return pl.concat([named, copying]).drop_nulls("end_ns")
+        return pl.concat([named, copying, self.blocking_launches]).drop_nulls("end_ns")
 
     @cached_property
     def model_ops(self) -> pl.DataFrame:

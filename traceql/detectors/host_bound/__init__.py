@@ -19,6 +19,7 @@ gains most, and mentions the others that gain 5%. `check` tries none, and names 
 | `io` | In file or socket calls, or saving a checkpoint | Move them to another thread |
 | `optimizer-groups` | Stepping an optimizer that has 20 or more parameter groups | Merge the groups |
 | `host-work` | In named work that launches nothing, or in a long unmarked stretch | Speed it up, or overlap it |
+| `blocking-launches` | Waiting in every launch until its kernel is over | Unset `CUDA_LAUNCH_BLOCKING` |
 | `sync-stall` | Catching up after blocking calls, which keep it from running ahead | Take the named operator out of the loop |
 | `launch-bound` | Doing no more than launch operators | CUDA graphs, `torch.compile`, a larger batch |
 

@@ -62,7 +62,7 @@ class Starvation:
         claims = [
             *(claim for claim in known if claim.remedy),
             *self._host_work(),
-            *self._sync_stall(),
+            *(self._blocking_launches() if self._activity.launches_block else self._sync_stall()),
             *self._launch_bound(),
         ]
         claims.sort(key=lambda claim: -claim.at_stake_ns)
@@ -169,6 +169,8 @@ class Starvation:
     @cached_property
     def _stalls(self) -> pl.DataFrame:
         """The gaps that blocking calls leave behind them, unless what follows has a name or a likelier cause."""
+        if self._activity.launches_block:  # then every gap follows one, and no single call is to blame
+            return intervals.EMPTY
         stalls = after_blocking(self._process, self._gaps)
         owned = intervals.union(
             self._work.parts, *self._work.causes.values(), self._work.named, self._before_batch, self._blamed
@@ -207,6 +209,19 @@ class Starvation:
             remedy=Change(unblocked=intervals.union(calls)),
             assumption="with one such call a step at most" if stalls["recurs"][0] else "without the blocking call",
             instances=stalls.select(start_ns="call_ns", end_ns=END, name="operator"),
+        )
+
+    def _blocking_launches(self) -> Iterator[Claim]:
+        times = intervals.subtract(self._work.span, self._work.not_overhead)
+        clause = "each launch returns only when its kernel is over, so the host cannot queue work ahead"
+        fix = "Unset CUDA_LAUNCH_BLOCKING, or the like setting of this device's runtime, and record again."
+        yield replace(
+            self._claim("blocking-launches", times, clause, fix),
+            remedy=Change(unblocked=intervals.union(self._activity.blocking_launches)),
+            effort=Effort.SETTING,
+            assumption="if launches returned at once",
+            instances=intervals.intersect(self._gaps, times),
+            has_one_place=False,
         )
 
     def _host_work(self) -> Iterator[Claim]:
@@ -283,6 +298,8 @@ class Starvation:
         )
 
     def _launch_bound(self) -> Iterator[Claim]:
+        if self._activity.launches_block:  # what launching costs cannot be seen until they return at once
+            return
         launches = self._activity.launches
         count = int(intervals.within(self._work.span, launches).sum())
         graphs = self._activity.api_calls.matching(host.GRAPH_LAUNCH)["start_ns"]
