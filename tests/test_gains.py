@@ -135,6 +135,7 @@ def test_launches_that_wait_for_their_kernels(tmp_path, pieces):
     assert traceql.whatif(trace, faster={"gemm": 2}).speedup == pytest.approx(blocked / faster, rel=0.01)
     found_there = finding(traceql.inspect(trace), "host-bound")
     assert (found_there.cause, "CUDA_LAUNCH_BLOCKING" in found_there.fix) == ("blocking-launches", True)
+    assert trace.steps["backlog_ns"].sum() == 0
     assert found_there.predicted_speedup == pytest.approx(blocked / simulate(program, steps=5), rel=0.05)
     obeys_the_laws(trace)
 

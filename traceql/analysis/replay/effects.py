@@ -40,9 +40,11 @@ def effect_on_trace(window: Window, changes: Sequence[Change]) -> Effect:
     removed = [*named, *_host_time_of(window, parts, everything)]
     removed += [change.host_time for change in changes if change.host_time is not None]
     unblocked = [*named, *(change.unblocked for change in changes if change.unblocked is not None)]
+    if as_graphs := any(change.asked.graphs for change in changes):
+        removed.append(process.activity.blocking_launches)  # their returns go too, unlike those of other waits
     arrays = product([_removal(*removed), *_host_factors(process, changes)]).stored("host")
     arrays |= _removal(*unblocked).stored("unblocked")
-    if any(change.asked.graphs for change in changes):
+    if as_graphs:
         arrays |= _removal(intervals.subtract(everything, window.account.not_overhead)).stored("launching")
     if ((factors := _record_factors(window, changes, parts)) != 1).any():
         arrays["factors"] = factors.astype(np.float32)

@@ -22,7 +22,7 @@ def backlog_ns(activity: Activity, passes: pl.DataFrame, is_own: pl.Series) -> i
     start, work_end = passes["start_ns"][0], passes["work_end"][0]
     its_records = activity.gpu.filter(is_own).drop_nulls("end_ns")
     kernels = intervals.union(its_records.filter(IS_LAUNCHED_WORK))
-    if kernels.is_empty():
+    if kernels.is_empty() or activity.launches_block:  # then nothing can have been queued
         return 0
     set_aside = activity.gpu.filter(is_own & END.is_null())["start_ns"].drop_nulls()  # they did start when they say
     begun = min([under_way_ns(kernels), *set_aside])

@@ -98,6 +98,8 @@ def _check(scope: Scope) -> Iterator[Claim]:
         is_once = claim.cause == "cold-start"  # no step gets faster for leaving it out of the capture
         is_inflated = has_stacks and claim.cause not in CAUSES and not process.unprofiled_ns
         caveats = " Python stacks were recorded, which inflates this." if is_inflated else ""
+        if process.activity.launches_block and claim.cause != "blocking-launches":
+            caveats += " Each launch waits for its kernel, as with CUDA_LAUNCH_BLOCKING=1, which inflates this."
         caveats += "" if process.has_steps or is_once else " With no steps marked, this may include start-up."
         yield replace(
             claim,

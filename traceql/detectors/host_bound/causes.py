@@ -212,12 +212,12 @@ class Starvation:
         )
 
     def _blocking_launches(self) -> Iterator[Claim]:
-        times = intervals.subtract(self._work.span, self._work.not_overhead)
+        times = intervals.union(self._activity.blocking_launches)
         clause = "each launch returns only when its kernel is over, so the host cannot queue work ahead"
         fix = "Unset CUDA_LAUNCH_BLOCKING, or the like setting of this device's runtime, and record again."
         yield replace(
             self._claim("blocking-launches", times, clause, fix),
-            remedy=Change(unblocked=intervals.union(self._activity.blocking_launches)),
+            remedy=Change(unblocked=times),
             effort=Effort.SETTING,
             assumption="if launches returned at once",
             instances=intervals.intersect(self._gaps, times),
@@ -298,8 +298,6 @@ class Starvation:
         )
 
     def _launch_bound(self) -> Iterator[Claim]:
-        if self._activity.launches_block:  # what launching costs cannot be seen until they return at once
-            return
         launches = self._activity.launches
         count = int(intervals.within(self._work.span, launches).sum())
         graphs = self._activity.api_calls.matching(host.GRAPH_LAUNCH)["start_ns"]
