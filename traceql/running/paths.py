@@ -90,8 +90,12 @@ def _is_folder(path: str) -> bool:
 
 
 def _listing(directory: str, found: Found) -> list[str]:
-    reasons = {path: _why_no_trace(path) for path in sorted(_walk(directory, set(), found), key=natural_order)}
-    families = {_family(path) for path, reason in reasons.items() if reason is None}
+    reasons: dict[str, str | None] = {}
+    families: set[str] = set()  # of names that differ only in their numbers; one trace vouches for the rest
+    for path in sorted(_walk(directory, set(), found), key=natural_order):
+        reasons[path] = None if _family(path) in families else _why_no_trace(path)
+        if reasons[path] is None:
+            families.add(_family(path))
     if not families:  # a job that died may have left nothing but logs
         reasons |= {path: None for path in reasons if re.search(LOG_SUFFIX, path) and _tells_of_death(path)}
     paths = []
