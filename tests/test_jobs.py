@@ -137,6 +137,17 @@ def test_workers_give_the_same_result_with_the_parents_code_and_none_from_the_wo
     assert not Path("imported").exists()
 
 
+def test_workers_start_from_a_process_that_is_itself_a_child():
+    script = (
+        "import multiprocessing, sys, traceql; from traceql.running import engines\n"
+        "engines._WORKERS_FROM_BYTES = 0\n"
+        "def work(): print([trace.rank for trace in traceql.inspect(sys.argv[1]).traces])\n"
+        "child = multiprocessing.get_context('fork').Process(target=work); child.start(); child.join()"
+    )
+    outcome = spawn(sys.executable, "-c", script, SYNTHETIC / "straggler")
+    assert outcome.out.strip() == str(list(range(8))), outcome.err
+
+
 CRASHING = """
 import os, pathlib
 from traceql.running.loading import reduce_file as real

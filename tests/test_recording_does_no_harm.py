@@ -132,6 +132,15 @@ def test_a_death_is_said_as_it_was(ending, status, words):
     assert ("SIGSEGV" in outcome.err, bool(iterations())) == (status == 139, status != 139)
 
 
+def test_the_commands_own_tuning_does_not_reach_the_program():
+    show = (
+        "import os; print(len(os.sched_getaffinity(0)), sorted(n for n in os.environ if 'BLAS' in n or 'MALLOC' in n))"
+    )
+    clean = {name: value for name, value in os.environ.items() if "BLAS" not in name and "MALLOC" not in name}
+    done = spawn(*TRACEQL, "record", "--", sys.executable, "-c", show, env=clean)
+    assert done.out == spawn(sys.executable, "-c", show, env=clean).out
+
+
 def test_nothing_that_nsys_leaves_to_share_holds_a_secret(nsys):
     program = "new_optimizer(); train(); print('made-up-output'); print('made-up-error', file=sys.stderr)"
     outcome = record(

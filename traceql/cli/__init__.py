@@ -29,8 +29,8 @@ from traceql.cli.output import prepare_streams
 from traceql.cli.shared import EXIT_UNUSABLE, complain
 from traceql.model.errors import TraceError, unexpected
 from traceql.model.version import __version__
+from traceql.system import tuning
 
-_RETURN_MEMORY_SOONER = "dirty_decay_ms:200,muzzy_decay_ms:0"  # than Polars' allocator would; it lowers the peak
 app = typer.Typer(
     help="Tells you whether a GPU capture is any good, which code costs the time, and what to change first.",
     no_args_is_help=True,
@@ -62,8 +62,9 @@ def _options(
 
 def run_and_leave() -> None:
     """`main`, for a process that does nothing else."""
-    os.environ.setdefault("_RJEM_MALLOC_CONF", _RETURN_MEMORY_SOONER)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads are slow to start, and have no work here
+    # `record` would hand its variables on to the program that it times, and `mcp` serves requests side by side.
+    if sys.argv[1:2] not in (["record"], ["mcp"]):
+        tuning.own_process()
     gc.set_threshold(1_000_000)  # imports and a replay make many objects, and next to no cycles
     statuses: list[int] = []
     atexit.register(_leave_at_once, statuses)  # first, so that every library's own handler runs before it

@@ -1,6 +1,7 @@
 """Reduce many files to digests: in this process, in local workers, or on Ray. All run `reduce_file`."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -15,10 +16,13 @@ from traceql.readers.source import Progress, expanded_size
 from traceql.running.cache import Entry, trim
 from traceql.running.loading import reduce_file
 from traceql.system.cores import available_cores
+from traceql.system.tuning import on_one_core
 from traceql.system.workers import map_in_workers
+from traceql.vocabulary.files import REPORT_SUFFIXES
 
 Engine = Literal["local", "ray"]
 _WORKERS_FROM_BYTES = 64 << 20
+_ONE_CORE_BYTES = 16 << 20  # in a smaller file, no query is long enough to gain from a second core
 _FILE_OVERHEAD_BYTES = 6 << 20  # analysing any file costs about as much as reading this many bytes
 _WORKER_BYTES = 250 << 20
 _DIED = "The worker that read it died twice, most likely for lack of memory; inspect this file by itself."
@@ -50,14 +54,20 @@ def reduce_files(paths: list[str], request: Request, reading: Reading) -> list[D
         results[files[index]] = result
         if progress:
             progress(len(results) / len(paths))
-    for path in paths:
-        if path not in results:
-            results[path] = reduce_file(
-                path, request, cache=cache, keep_frames=is_alone, progress=progress if is_alone else None
-            )
+    with on_one_core() if all(map(_is_small, paths)) else nullcontext():
+        for path in paths:
+            if path not in results:
+                results[path] = reduce_file(
+                    path, request, cache=cache, keep_frames=is_alone, progress=progress if is_alone else None
+                )
     if cache:
         trim()
     return [results[path] for path in paths]
+
+
+def _is_small(path: str) -> bool:
+    """A pipe's size is unknown, and so is that of the export which nsys will make of a report."""
+    return 0 < expanded_size(path) < _ONE_CORE_BYTES and not path.endswith(REPORT_SUFFIXES)
 
 
 def _can_be_opened_elsewhere(path: str) -> bool:

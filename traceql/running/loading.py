@@ -11,13 +11,16 @@ from traceql.model.errors import TraceError, unexpected
 from traceql.model.summary import FileError
 from traceql.model.wording import valid_unicode
 from traceql.readers import read
-from traceql.readers.source import Progress
+from traceql.readers.source import Progress, expanded_size
 from traceql.running.cache import Entry, trim
 from traceql.running.paths import failure
+from traceql.system.tuning import keep_freed_memory
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
     from traceql.model.recording import Recording
+
+_MODEST_BYTES = 512 << 20  # a smaller file takes a few hundred MB either way, so time matters more than memory
 
 
 @contextmanager
@@ -79,6 +82,8 @@ def reduce_file(
     entry = Entry(path, enabled=cache)
     if cached := entry.digest(request):
         return cached
+    if 0 < expanded_size(path) < _MODEST_BYTES:
+        keep_freed_memory()
     # Any call may be the one that `step` or `without` names, and a slice counts its own calls.
     names_calls = request.settings.step or (request.asked and request.asked.without)
     every_call = bool(names_calls or request.steps or request.range)

@@ -19,6 +19,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from traceql.system import tuning
+from traceql.system.cores import allowed_cores
 from traceql.system.environment import environment
 
 Task = TypeVar("Task")
@@ -82,7 +84,7 @@ def _pool(workers: int, variables: Mapping[str, str]) -> Iterator[Executor]:
             with environment(_FOR_NEW_INTERPRETERS):
                 start = {"context": multiprocessing.get_context("fork")} if _has_one_thread() else {"env": variables}
                 pool = loky.ProcessPoolExecutor(
-                    workers, initializer=_prepare, initargs=(os.getpid(), variables), **start
+                    workers, initializer=_prepare, initargs=(os.getpid(), workers, variables), **start
                 )
                 pool.submit(int)  # starts the processes
         except (OSError, NotImplementedError, AssertionError):  # no /dev/shm, or a daemon, which may have no children
@@ -100,9 +102,14 @@ def _has_one_thread() -> bool:
     return len(list(Path("/proc/self/task").glob("*"))) == 1
 
 
-def _prepare(parent: int, variables: Mapping[str, str]) -> None:
+def _prepare(parent: int, workers: int, variables: Mapping[str, str]) -> None:
     """What a worker does before its first task."""
+    import multiprocessing
+
     os.environ.update(variables)
+    tuning.own_process()
+    if workers == allowed_cores():  # a pool's processes are numbered in turn, so each gets a core of its own
+        tuning.keep_to_core(int(multiprocessing.current_process().name.replace(":", "-").rpartition("-")[2]))
     tempfile.tempdir = variables["TMPDIR"]
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides

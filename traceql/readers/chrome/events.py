@@ -18,6 +18,7 @@ from msgspec import Raw
 
 from traceql.model.wording import valid_unicode
 from traceql.readers.chrome.fields import Decoding
+from traceql.system.tuning import reuse_freed_blocks
 from traceql.vocabulary import categories
 from traceql.vocabulary.host import ANNOTATION
 
@@ -27,6 +28,7 @@ LINE_START = ("route", "ts", "dur")  # a flow has its id in place of `dur`
 BOUNDARY = re.compile(rb"\}\s*,(?=\s*\{)")  # what looks like the end of an event
 
 _RUN_BYTES = 1 << 17  # decoded at once: the objects of so many fit in a core's cache
+_CHUNK_OBJECTS_BYTES = 8 << 20  # unless the allocator keeps so much, each chunk's pages fault anew
 _NOTHING = Raw(b"")
 _SECTION_OF = dict.fromkeys(("kernels", "copies", "memsets", "graphs"), "gpu") | {"counters": "python"}
 _is_annotation = re.compile(ANNOTATION).search
@@ -70,7 +72,7 @@ class Events:
 
     def decode_chunk(self, chunk: bytes) -> bytes | None:
         """The lines of a run of whole events, or None if it is anything else."""
-        _keep_freed_memory()
+        reuse_freed_blocks(_CHUNK_OBJECTS_BYTES)
         try:
             return self.to_lines(self._runs(chunk.rstrip(b", \t\r\n")))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -139,12 +141,6 @@ def _classify(phase: str, category: str, name: str, pid: int | str | None) -> tu
     if kind is None:
         return "other" if phase == "X" else "halves", f"?{category}"
     return _SECTION_OF.get(kind, kind) if phase == "X" else "halves", kind
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """glibc keeps free memory up to twice the largest block freed so far. Below that, each chunk's pages fault anew."""
-    bytes(8 << 20)
 
 
 def has_kernel(lines: bytes) -> bool:
