@@ -5,13 +5,13 @@ import shlex
 
 import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import traceql
 from fixtures.scenario import MS, US
 from tests.conftest import CORPUS, SAMPLES, finding, found, needs_corpus, real_traces
-from tests.simulator import Do, changed, kernels, simulate
+from tests.simulator import CALL, LATENCY, Do, changed, kernels, simulate
 from tests.test_host_causes import loop
 from tests.test_whatif import PIECES
 from traceql.analysis.replay.graph import Role
@@ -127,6 +127,8 @@ def test_the_laws_hold_on_random_programs(tmp_path, pieces):
 
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(PIECES, max_size=3))
+@example([])
+@example([[Do("data", 100)], [Do("data", 1885)]])  # the host's time then decides, so its wake-ups must not count
 def test_launches_that_wait_for_their_kernels(tmp_path, pieces):
     program = [*kernels(60, 80, host=40), *(do for piece in pieces for do in piece), Do("sync")]
     blocked = simulate(program, tmp_path / "blocked.json", steps=5, launches_block=True)
@@ -134,9 +136,12 @@ def test_launches_that_wait_for_their_kernels(tmp_path, pieces):
     faster = simulate(changed(program, faster={"gemm": 2}), steps=5, launches_block=True)
     assert traceql.whatif(trace, faster={"gemm": 2}).speedup == pytest.approx(blocked / faster, rel=0.01)
     found_there = finding(traceql.inspect(trace), "host-bound")
-    assert (found_there.cause, "CUDA_LAUNCH_BLOCKING" in found_there.fix) == ("blocking-launches", True)
+    assert "CUDA_LAUNCH_BLOCKING" in (found_there.fix if found_there.cause == "blocking-launches" else found_there.what)
     assert trace.steps["backlog_ns"].sum() == 0
-    assert found_there.predicted_speedup == pytest.approx(blocked / simulate(program, steps=5), rel=0.05)
+    # A blocked run does not tell a call's own time from the GPU's latency, nor show the gap between queued kernels.
+    least, most = (blocked / simulate(program, steps=5, call_us=call) for call in (CALL + LATENCY, CALL))
+    assert 0.99 * least <= traceql.whatif(trace, fix=["host-bound/blocking-launches"]).speedup <= 1.02 * most
+    assert pieces or found_there.cause == "blocking-launches"
     obeys_the_laws(trace)
 
 

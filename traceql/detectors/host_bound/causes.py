@@ -14,7 +14,7 @@ from traceql.analysis.steps.passes import served_batches
 from traceql.analysis.timeline import intervals
 from traceql.analysis.timeline.intervals import END, LENGTH, START
 from traceql.analysis.timeline.sets import TimeSet
-from traceql.analysis.tree.activity import KIND
+from traceql.analysis.tree.activity import IS_LAUNCHED_WORK, KIND
 from traceql.detectors.host_bound.advice import CHORES, KNOWN, compiler_fix
 from traceql.diagnosis.rule import Claim, Scope
 from traceql.model.digest import Asked
@@ -213,11 +213,13 @@ class Starvation:
 
     def _blocking_launches(self) -> Iterator[Claim]:
         times = intervals.union(self._activity.blocking_launches)
+        kernels = self._activity.gpu.filter(IS_LAUNCHED_WORK)
+        waking_up = intervals.union(kernels.select(start_ns=END, end_ns=self._activity.of_launch("end_ns", kernels)))
         clause = "each launch returns only when its kernel is over, so the host cannot queue work ahead"
         fix = "Unset CUDA_LAUNCH_BLOCKING, or the like setting of this device's runtime, and record again."
         yield replace(
             self._claim("blocking-launches", times, clause, fix),
-            remedy=Change(unblocked=times),
+            remedy=Change(unblocked=times, host_time=intervals.intersect(waking_up, times)),
             effort=Effort.SETTING,
             assumption="if launches returned at once",
             instances=intervals.intersect(self._gaps, times),
