@@ -31,6 +31,7 @@ IS_COPY = KIND.is_in(["device_copy", "peer_copy", "transfer", "host_copy"])
 _COPY_KINDS = {"d2d": "device_copy", "p2p": "peer_copy", "h2d": "transfer", "d2h": "transfer", "h2h": "host_copy"}
 _BLOCKED_SHARE = 0.9  # of the launches of long kernels; a setting blocks them all, but clocks can blur a few
 _LEAST_BLOCKED_LAUNCHES = 10  # fewer may be first launches, which are slow because they load their modules
+_SAMPLED_RECORDS = 50_000  # spread over the trace; a setting that blocks every launch shows in any so many
 
 
 class Timed(NamedTuple):
@@ -218,7 +219,8 @@ class Activity:
         """
         latency_ns = LAUNCH_LATENCY_US(self.limits) * 1000
         is_telling = IS_LAUNCHED_WORK & (LENGTH > latency_ns) & pl.col("launch").is_not_null()
-        kernels = self.gpu.lazy().filter(is_telling).select(START, END, "launch", "launch_ns").collect()
+        sample = self.gpu[["kind", "start_ns", "end_ns", "launch", "launch_ns"]]
+        kernels = sample.gather_every(sample.height // _SAMPLED_RECORDS + 1).filter(is_telling)
         if kernels.height < _LEAST_BLOCKED_LAUNCHES:
             return False
         (starts, ends), called = sides(kernels), intervals.array(kernels["launch_ns"])
