@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NSYS := .tools/nsys/nsight-compute-2026.1.0/host/target-linux-x64/nsys
 BIOME := .tools/biome/bin/biome
+unexport PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes, which would each compile traceql anew
 export PATH := $(PATH):$(abspath $(dir $(NSYS))):$(abspath .tools/gecko/bin)
 
 .PHONY: demo quick test lint notebooks recipes accuracy fuzz bench docs snapshots fixtures nsys geckodriver
