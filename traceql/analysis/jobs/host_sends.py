@@ -15,7 +15,7 @@ _DESCHEDULED_NS = 20_000_000  # a few of the scheduler's time slices, for which 
 _REAL_LINK = 0.5  # of the handovers on a rank's busiest link; ranks in step with each other coincide up to 0.4 as often
 
 
-class Runs(NamedTuple):
+class Messages(NamedTuple):
     """Sends in the order of their starts, or receives in the order of their ends."""
 
     rows: Ints
@@ -32,7 +32,7 @@ def gloo_pairs(owner: Ints, starts: Floats, ends: Floats, is_send: Flags) -> tup
     readings are tried too, and one is taken if it pairs more.
     """
     in_order = (np.flatnonzero(side)[np.argsort(times[side])] for side, times in ((is_send, starts), (~is_send, ends)))
-    sends, receives = (Runs(rows, owner[rows], starts[rows], ends[rows]) for rows in in_order)
+    sends, receives = (Messages(rows, owner[rows], starts[rows], ends[rows]) for rows in in_order)
     anyone = ~np.eye(int(owner.max()) + 1, dtype=bool)
     are_linked = _links(sends, receives, _awaited(sends, receives, anyone), anyone)
     by_any, by_long = (_awaited(sends, receives, are_linked, waited_ns) for waited_ns in (0, HOST_SLACK_NS))
@@ -44,7 +44,7 @@ def gloo_pairs(owner: Ints, starts: Floats, ends: Floats, is_send: Flags) -> tup
     return receives.rows[send_of >= 0], sends.rows[send_of[send_of >= 0]]
 
 
-def _awaited(sends: Runs, receives: Runs, are_linked: Flags, waited_ns: int = 0) -> Ints:
+def _awaited(sends: Messages, receives: Messages, are_linked: Flags, waited_ns: int = 0) -> Ints:
     """For each receive that lasted so long, the nearest rank's send that began just before it ended, or NONE."""
     first = np.searchsorted(sends.starts, np.maximum(receives.starts, receives.ends - HOST_SLACK_NS))
     last = np.searchsorted(sends.starts, receives.ends, "right")
@@ -57,7 +57,7 @@ def _awaited(sends: Runs, receives: Runs, are_linked: Flags, waited_ns: int = 0)
     return send_of
 
 
-def _links(sends: Runs, receives: Runs, send_of: Ints, anyone: Flags) -> Flags:
+def _links(sends: Messages, receives: Messages, send_of: Ints, anyone: Flags) -> Flags:
     """For each two ranks, whether they talk: often, or as far apart as most that do. With no sign of it, any may."""
     counts = np.zeros(anyone.shape)
     np.add.at(counts, (receives.owner[send_of >= 0], sends.owner[send_of[send_of >= 0]]), 1)
@@ -68,7 +68,7 @@ def _links(sends: Runs, receives: Runs, send_of: Ints, anyone: Flags) -> Flags:
     return np.asarray((is_often & is_often.T | (apart == stride)) & anyone)
 
 
-def _with_the_rest(sends: Runs, receives: Runs, awaited: Ints, are_linked: Flags, slack_ns: int) -> Ints:
+def _with_the_rest(sends: Messages, receives: Messages, awaited: Ints, are_linked: Flags, slack_ns: int) -> Ints:
     """Each receive that has no send yet takes the one under way that ends first, which later ones need least."""
     send_of, is_free = awaited.copy(), ~np.isin(np.arange(len(sends.rows)), awaited)
     first = np.searchsorted(np.maximum.accumulate(sends.ends), receives.starts - slack_ns)
