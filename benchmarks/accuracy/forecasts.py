@@ -2,9 +2,8 @@
 
 The operators' times are those that the authors of NeuSight measured on six GPUs, in FP32. Each file forecasts every
 other of its model that differs in the GPU alone, or in the batch alone. The GPUs' rates were fitted to GPT-2, and BERT
-was
-not fitted, except that it gave the rates of short products on the L4 and the A100 PCIe. So BERT's rows are the ones to
-go by. Their largest misses all have the T4 on one side.
+was not fitted, except that it gave the rates of short products on the L4 and the A100 PCIe. So BERT's rows are the ones
+to go by. Their largest misses all have the T4 on one side.
 """
 
 import json
