@@ -34,6 +34,7 @@ import numpy as np
 from traceql.analysis.jobs.blame import Blame, blame_of
 from traceql.analysis.jobs.job import Job
 from traceql.analysis.jobs.members import Member
+from traceql.analysis.jobs.part import HOST_NAMES
 from traceql.analysis.jobs.rebalancing import Work, like_ranks, scaled_work, untraced_keep_up
 from traceql.analysis.replay.changes import Change
 from traceql.diagnosis.patterns.job_words import assuming, job_fix, worst_wait
@@ -53,6 +54,7 @@ _EXPLAINED = 0.3  # of the waiting that a rank causes must be extra work of its 
 _OF_ROTATION = 0.6  # of what evening out all ranks saves; a rank whose own cure saves that much is named
 _THROUGHOUT = 0.6  # of a rank's GPU time is slower if its GPU is; more work shows in a few places
 _BUSY_HOST = 0.5  # of the step
+_INNER_CALL = re.compile(r"^\w+(\(\))? in ")  # as in "cudaLaunchKernel in aten::add"
 _PARTS = ("compute", "data", "offload", "weight_sync", "other")
 _FIXES = {
     "slow-gpu": "Check that GPU for throttling and errors (nvidia-smi -q -d PERFORMANCE,ECC), and replace it if it stays slow.",
@@ -230,7 +232,22 @@ def _larger(spent: dict[str, float], others: list[dict[str, float]], extra_ns: f
 
 
 def _extra_host_work(member: Member, peers: list[Member], extra_ns: float) -> list[str]:
-    return _larger(_spending(member).host, [_spending(peer).host for peer in peers], extra_ns)
+    spent = _spending(member).host
+    return _larger(spent, [_on_the_same_work(spent, _spending(peer).host) for peer in peers], extra_ns)
+
+
+def _on_the_same_work(spent: dict[str, float], other: dict[str, float]) -> dict[str, float]:
+    """What another rank may have spent under each of one rank's names.
+
+    A name can have the call that fills it in front, on one rank and not on the other. And a rank keeps only its largest
+    names, so one that it lacks may be as large as the least of those.
+    """
+    by_work = Counter[str]()
+    for name, ns in other.items():
+        by_work[_INNER_CALL.sub("", name)] += round(ns)
+    unlisted_ns = min(other.values()) if len(other) >= HOST_NAMES else 0
+    alike = {name: other.get(name, by_work[_INNER_CALL.sub("", name)]) for name in spent}
+    return {name: ns or unlisted_ns for name, ns in alike.items()}
 
 
 def _uneven_host_work(job: Job, extra_ns: float) -> list[str]:

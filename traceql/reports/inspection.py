@@ -42,7 +42,7 @@ def inspection_sections(report: Report, *, brief: bool, tables: bool = True) -> 
         return [
             *sections,
             *facts.sections(traces[0], tables=tables, outlook=_outlook(report)),
-            Section(None, list(map(_calls, report.jobs))),
+            Section(None, [_calls(job, report) for job in report.jobs]),
         ]
     return [*sections, Section(None, list(_job(report) if is_one_run(traces) else _listing(traces, brief=brief)))]
 
@@ -170,7 +170,7 @@ def _outlook(report: Report) -> str | None:
     return words
 
 
-def _calls(job: JobSummary) -> Fact:
+def _calls(job: JobSummary, report: Report) -> Fact:
     left = f"; {plural(job.unmatched, 'more had', 'more had')} no counterpart on another rank" if job.unmatched else ""
     if not job.calls and not job.unmatched:
         return Fact("Calls", "the ranks make no collectives, so each is judged by itself")
@@ -182,7 +182,8 @@ def _calls(job: JobSummary) -> Fact:
     bound = "" if job.has_all_ranks else "at most "
     apart = max(job.clock_offsets_ns) - min(job.clock_offsets_ns)
     clocks = f"; the ranks' clocks are up to {duration(apart)} apart" if apart >= _CLOCKS_APART_NS else ""
-    times = f"a rank spends {bound}{duration(job.transfer_ns)} a step in transfer and {duration(job.wait_ns)} waiting"
+    each = " a step" if any(trace.steps.count for trace in report.traces if trace.path in job.paths) else ""
+    times = f"a rank spends {bound}{duration(job.transfer_ns)}{each} in transfer and {duration(job.wait_ns)} waiting"
     return Fact("Calls", f"{plural(job.calls, 'collective')} matched{left}; {times}{clocks}")
 
 
@@ -204,7 +205,7 @@ def _job(report: Report) -> Iterator[Block]:
             yield Fact(
                 "Job", f"{duration(job.step_ns)} a step from the last rank's start, which is what gains are about"
             )
-    yield from map(_calls, report.jobs[:_IN_FULL])
+    yield from (_calls(job, report) for job in report.jobs[:_IN_FULL])
 
 
 def _with_waiting(bar: Bar, communication_ns: float, jobs: list[JobSummary]) -> Bar:

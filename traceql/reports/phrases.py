@@ -13,6 +13,7 @@ from traceql.model.summary import PARTS, SEVERITIES, Finding, Holder, Report, Tr
 from traceql.model.wording import duration, listing, plural, shorten
 from traceql.reports.sections import Bar, Slice
 
+_MEAN_APART = 0.1  # gains are about the mean step, so it is given where it is this far from the median
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
     "compute": "#009E73",
@@ -83,6 +84,7 @@ def contents(trace: TraceSummary) -> str:
     if len(trace.processes) > 1:
         parts.append(plural(len(trace.processes), "process", "processes"))
     text = ", ".join(parts) + (f"; GPU busy {duration(trace.gpu_busy_ns)}" if trace.gpu_busy_ns else "")
+    text += ", summed over its GPUs" if trace.gpu_busy_ns > trace.duration_ns else ""
     if trace.untimed:
         which = listing(f"{name.replace('_', ' ')}: {count:,}" for name, count in trace.untimed.items())
         text += f"; {plural(sum(trace.untimed.values()), 'untimed event')} left out of all times ({which})"
@@ -91,16 +93,20 @@ def contents(trace: TraceSummary) -> str:
 
 def steps(trace: TraceSummary) -> str:
     summary = trace.steps
+    tries = " or ".join(f"--step {shlex.quote(pattern)}" for pattern in trace.step_candidates)
     if not summary.count:
         whole = f", so the capture is analysed whole ({duration(summary.working_ns)})" if summary.working_ns else ""
-        tries = " or ".join(f"--step {shlex.quote(pattern)}" for pattern in trace.step_candidates)
         advice = f"; try {tries}" if tries else "; mark them with ranges, and name those with --step"
         return f"no steps{whole}" + advice * trace.has_timeline
     counts = {"idle": summary.idle, "warm-up": summary.warmup, "unrecorded": summary.unrecorded}
     aside = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     text = plural(summary.count, "step") + (f" ({aside})" if aside else "")
     median_ns = summary.median_ns if summary.steady_median_ns is None else summary.steady_median_ns
-    text += f", median {duration(median_ns)}" if median_ns is not None and len(trace.serving) < 2 else ""
+    if median_ns is not None and len(trace.serving) < 2:
+        text += f"{', median' if summary.count > 1 else ' of'} {duration(median_ns)}"
+        mean_ns = sum(summary.steady_breakdown_ns.values())
+        if mean_ns and not summary.cycle_ns and abs(mean_ns - median_ns) > _MEAN_APART * median_ns:
+            text += f", mean {duration(mean_ns)}"
     text += f", {duration(summary.cycle_ns)} a step over a cycle of {summary.cycle_steps}" if summary.cycle_ns else ""
     text += (
         f", not counting {duration(summary.backlog_ns)} in which the GPU finished earlier work"
@@ -115,7 +121,8 @@ def steps(trace: TraceSummary) -> str:
     text += f", in process {summary.pid}" if len(trace.processes) > 1 else ""
     if summary.inferred:
         return f"{text}, inferred from {shorten(summary.marker or '', 50)}; override with --step REGEX"
-    return text + (f", marked by {shorten(summary.marker, 24)}" if summary.marker else "")
+    text += f", marked by {shorten(summary.marker, 24)}" if summary.marker else ""
+    return text + (f"; the optimizer runs again and again in it, so try {tries}" if tries else "")
 
 
 def marker_number(name: str | None) -> int | None:

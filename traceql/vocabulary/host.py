@@ -33,6 +33,7 @@ PIN_OR_MAP_CALL = (
     r"|HostAlloc|AllocHost|MallocHost|HostMalloc|FreeHost|HostFree|Host(R|Unr)egister"
 )
 ALLOCATOR_CALL = rf"^(cuda|hip)(Malloc|Free)|^cuMem(Alloc|Free)|{PIN_OR_MAP_CALL}"
+TEAR_DOWN_CALL = r"(Module|Library)Unload|(Ctx|GraphExec|Stream)Destroy|CtxRelease|DeviceReset"
 SET_UP_CALL = (
     r"^(cu|hip)Init$|Ctx(Create|Retain)|(Module|Library)(Load|Get)|LinkC|(Stream|Event)Create|GetStreamPriorityRange"
     r"|GetDevice(Properties|Count)|Func(Get|Set)Attribute|GraphInstantiate|^(cublas|cudnn|miopen)\w*(Create|Find)"
@@ -51,6 +52,8 @@ PROFILER_STOP = r"ProfilerStop$|profiler\w*\.py\(\d+\): stop(_trace)?$"
 COMPILED_REGION = r"^(CompiledFunction|Torch-Compiled Region)"
 FORWARD = r"(?i)^(## )?(\w+[.:] ?)?(forward|fwd)( ##)?$"
 BACKWARD = r"(?i)^(## )?(\w+[.:] ?)?(backward|bwd)( ##)?$"
+# Pipeline schedules that interleave the passes label each part F, B, or W for the weights' gradients.
+FORWARD_PART, BACKWARD_PART = r"\w ?\(F\)$", r"\w ?\([BW]\)$"
 BACKWARD_OP = r"^autograd::engine::evaluate_function|Backward\d*$"
 BACKWARD_WRAPPER = r"^autograd::engine::evaluate_function"
 MATRIX_OP = r"^aten::(addmm|mm|bmm|linear|matmul|conv\w*)$"
@@ -92,6 +95,7 @@ COMPILATION = (
     r"\(dynamo_timed\)|^(entire_frame_compile|backend_compile|inductor_compile|dynamo)$|^_compile\.|compile_fx|XlaCompile"
     r"|_dynamo/convert_frame\.py\(\d+\): _compile$|triton/compiler/compiler\.py\(\d+\): compile$"
 )
+SCRIPT_FUSED_KERNEL = r"^fused_\w+$|^CudaCodeGen::|^nvfuser_"  # TorchScript compiles these as it first meets them
 TRITON_COMPILATION = r"triton/compiler/"
 DYNAMO_COMPILATION = r"dynamo|_compile\b|compile_fx"
 AUTOTUNING = r"(?i)autotun\w*(\.py\(\d+\): (_?bench|benchmark)\w*$|\.bench)|cudnn\w*find|miopenFind"

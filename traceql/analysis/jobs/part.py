@@ -17,7 +17,7 @@ from traceql.model.names import renamed
 from traceql.model.packing import packed
 from traceql.vocabulary import host
 
-_KERNELS, _HOST_NAMES = 40, 8  # the largest hold nearly all the time, and keep a rank's summary small
+_KERNELS, HOST_NAMES = 40, 8  # the largest hold nearly all the time, and keep a rank's summary small
 _DESCRIBED = {"group": pl.String, "group_ranks": pl.String, "group_size": pl.Int64, "bytes": pl.Int64}
 _LINKS = {"source_rank": pl.Int64, "target_rank": pl.Int64, "sequence": pl.Int64, "sends": pl.Boolean}
 
@@ -123,4 +123,4 @@ def spending_of(process: TracedProcess, steps: pl.DataFrame) -> Spending:
 
 def _host_names(process: TracedProcess, times: pl.DataFrame, steps: int) -> dict[str, float]:
     total_ns = intervals.length(times)
-    return {name[:120]: share * total_ns / steps for name, share in occupations(process, times)[:_HOST_NAMES]}
+    return {name[:120]: share * total_ns / steps for name, share in occupations(process, times)[:HOST_NAMES]}

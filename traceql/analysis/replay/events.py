@@ -130,7 +130,11 @@ def events_of(process: TracedProcess, steps: pl.DataFrame) -> Events:
     every = _api_calls(process, gpu, first, last, most_ns)
     is_event = pl.col("kind").is_in([int(Kind.EVENT_RECORD), int(Kind.EVENT_WAIT)]) & ~pl.col("is_needed")
     others = every.filter(~is_event)
-    extra = [*_waiting_ranges(process, every, first, last), *_cpu_collectives(process, on_cpu)]
+    extra = [
+        *_waiting_ranges(process, every, first, last),
+        *_polling(process, every, first, last),
+        *_cpu_collectives(process, on_cpu),
+    ]
     calls, call_of = _outermost([pl.DataFrame({"start_ns": markers}).with_columns(_MARKER), others, *extra], most_ns)
     calls = _ended_by(calls, np.array(markers, dtype=np.float64))
     records = _records(process, gpu, on_cpu, call_of)
@@ -210,6 +214,18 @@ def _waiting_ranges(process: TracedProcess, calls: pl.DataFrame, first: int, las
     within = intervals.count_in(on_threads(calls, waits["tid"].unique().to_list())["start_ns"], waits)
     waits = waits.filter(START >= first, END <= last, within == 0)
     return [waits.select(START, END, "tid", kind=int(Kind.DEVICE_SYNC))]
+
+
+def _polling(process: TracedProcess, calls: pl.DataFrame, first: int, last: int) -> list[pl.DataFrame]:
+    """Each is a wait for the thread's last launch, and must be over by its next."""
+    if process.activity.polling.is_empty():
+        return []
+    waits = process.activity.polling.filter(START >= first, END <= last).sort(START)
+    launches = calls.filter("is_needed").select(pl.col("tid").cast(waits["tid"].dtype), next_ns=START).sort("next_ns")
+    waits = waits.join_asof(
+        launches, left_on="start_ns", right_on="next_ns", by="tid", strategy="forward", check_sortedness=False
+    )
+    return [waits.select(START, "tid", end_ns=pl.min_horizontal(END, "next_ns"), kind=int(Kind.STREAM_SYNC))]
 
 
 def _on_cpu(process: TracedProcess, first: int, last: int) -> pl.DataFrame:

@@ -1,4 +1,4 @@
-"""Patterns to suggest for `--step` where no steps were found. Each has been tried, and gives regular steps."""
+"""Patterns to suggest for `--step` where the loop was not found. Each has been tried, and gives regular steps."""
 
 import re
 from collections.abc import Iterator
@@ -19,11 +19,19 @@ _ALIKE, _REGULAR = 0.2, 0.7  # that share of the passes must be within a fifth o
 _SLOWER = 2  # times the usual pass, from which one is irregular
 _LEAST_SHARE = 0.5  # of the GPU's time must be in the regular passes
 _LEAST_SHARE_OF_GRAPHS = 0.2  # a graph that is replayed evenly is a loop, whatever else the program does
+_OPTIMIZER, _LEAST_UPDATES = r"^Optimizer\.step", 3  # two may be the optimizers of one step
 
 
 def step_candidates(activity: Activity) -> list[str]:
     patterns = (pattern for pattern in islice(_patterns(activity), _TRIED) if _gives_regular_steps(activity, pattern))
     return list(islice(patterns, _OFFERED))
+
+
+def loop_within_step(activity: Activity) -> list[str]:
+    """A profiler that is stepped once puts one marker around the whole loop. The optimizer marks its passes."""
+    updates = activity.annotations(_OPTIMIZER)
+    is_loop = updates.height >= _LEAST_UPDATES and updates["name"].n_unique() == 1
+    return [_OPTIMIZER] if is_loop and _gives_regular_steps(activity, _OPTIMIZER) else []
 
 
 def _patterns(activity: Activity) -> Iterator[str]:

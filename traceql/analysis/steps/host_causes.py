@@ -9,7 +9,7 @@ from traceql.analysis.steps.activities import on_threads
 from traceql.analysis.steps.host_time import os_calls
 from traceql.analysis.steps.traced import TracedProcess
 from traceql.analysis.timeline import intervals
-from traceql.analysis.timeline.intervals import LENGTH
+from traceql.analysis.timeline.intervals import END, LENGTH, START
 from traceql.analysis.tree.kernel_names import class_by_name
 from traceql.model.names import Named, any_of, renamed
 from traceql.vocabulary import host
@@ -59,6 +59,7 @@ def host_causes(
         of_system(host.CHILD_PROCESS_CALL),
         Named(activity.frames["overhead"]).matching(host.LOADING),
         *_library_loads(process),
+        *_script_compilations(process),
     )
     once = [rows for rows, is_repeated in ((compiling, repeats(compiling)), (allocating, churns)) if not is_repeated]
     if windows.height < 3 or (intervals.covered(intervals.union(starting), windows) > 0).sum() <= windows.height / 2:
@@ -87,6 +88,27 @@ def _library_loads(process: TracedProcess) -> Iterator[pl.DataFrame]:
     loads = silences.filter(intervals.count_in(set_up, silences) >= _LEAST_SET_UP_CALLS)
     name, tid = pl.lit("loading cuDNN or cuBLAS", pl.Categorical), pl.lit((process.threads or [0])[0], pl.Int64)
     yield loads.with_columns(name=name, tid=tid)
+
+
+def _script_compilations(process: TracedProcess) -> Iterator[pl.DataFrame]:
+    """TorchScript compiles a fused kernel on first use, which shows as a long silence within the scripted function."""
+    activity = process.activity
+    if activity.ops.frame.is_empty() or not activity.kernels.has(host.SCRIPT_FUSED_KERNEL):
+        return
+    launched = activity.gpu.head(_OPENING_RECORDS).drop_nulls("launch_ns").sort("launch_ns")
+    is_first_use = pl.lit(Named(launched).mask(host.SCRIPT_FUSED_KERNEL)) & pl.col("name").is_first_distinct()
+    silences = launched.with_columns(start_ns=pl.col("launch_ns").shift(1, fill_value=0), end_ns="launch_ns")
+    silences = silences.filter(is_first_use)
+    operators = intervals.rows_where(activity.ops.frame, process.foreground.is_operator)
+    operators = intervals.outermost(operators.filter(LENGTH >= _LIBRARY_LOAD_NS))
+    around = intervals.innermost(operators, silences["end_ns"])
+    silences = silences.select(
+        END,
+        start_ns=pl.max_horizontal(START, around["start_ns"]),
+        tid=around["tid"].cast(pl.Int64),
+        name=pl.lit("TorchScript's compiler", pl.Categorical),
+    )
+    yield silences.drop_nulls("tid").filter(LENGTH >= _LIBRARY_LOAD_NS)
 
 
 def _optimizers_with_many_groups(process: TracedProcess) -> pl.DataFrame:

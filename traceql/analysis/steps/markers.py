@@ -132,15 +132,24 @@ def _opening(
 def opened_by(activity: Activity, rows: pl.DataFrame, *, encloses: bool) -> Markers:
     """Passes from sorted markers of one thread.
 
-    If they do not enclose, the last runs to the thread's last event, or to the call that stops the profiler.
+    If they do not enclose, the last runs to the thread's last event before the process begins to exit, or to the call
+    that stops the profiler.
     """
     tid, last_start, end = rows["tid"][0], rows["start_ns"][-1], rows["end_ns"][-1]
     if not encloses:
-        later = (activity.frames[name].filter(pl.col("tid") == tid, last_start <= START) for name in HOST_FRAMES)
+        is_later = START.is_between(last_start, _exit_begins(activity, last_start), closed="left")
+        later = (activity.frames[name].filter(pl.col("tid") == tid, is_later) for name in HOST_FRAMES)
         stops = activity.annotations(host.PROFILER_STOP, calls=True).filter(pl.col("tid") == tid, last_start < START)
         end = max(end, min([(intervals.hull(*later) or (0, end))[1], *stops["start_ns"]]))
     passes = rows.select("name", START, end_ns=START.shift(-1, fill_value=end))
     return Markers(passes, _label(rows), tid, rows)
+
+
+def _exit_begins(activity: Activity, since: int) -> int:
+    """When the process first tears CUDA down, after a time and after its last launch."""
+    calls = activity.api_calls.matching(host.TEAR_DOWN_CALL, columns=["start_ns"]).to_series()
+    closing = calls.filter(calls > max([since, *activity.launches.tail(1)]))
+    return min(closing, default=intervals.FOREVER)
 
 
 def _label(rows: pl.DataFrame) -> str:

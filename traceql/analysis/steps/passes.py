@@ -13,6 +13,9 @@ from traceql.vocabulary import host
 from traceql.vocabulary.serving import Batch, batch_in
 
 _MOSTLY_PAUSE = 0.9  # of the time up to the next marker, which leaves room for fetching the request
+# A last pass with less than this share of every other's work is cut short. A kernel that marks passes can lie in the
+# middle of the program's own, and then the last always is.
+_OF_ANY_LOOP, _OF_A_KERNEL_LOOP = 0.5, 0.9
 
 
 def host_passes(activity: Activity, markers: Markers, activities: pl.DataFrame) -> pl.DataFrame:
@@ -88,7 +91,10 @@ def _partial(activity: Activity, markers: Markers, passes: pl.DataFrame) -> pl.E
             else intervals.count_in(activity.model_ops["start_ns"], working)
         )
         optimizers = intervals.count_in(activity.annotations(host.OPTIMIZER_STEP)["start_ns"], working)
-        is_cut = bool((work[:-1] > 2 * work[-1]).all() or ((optimizers[:-1] > 0).all() and not optimizers[-1]))
+        least_share = _OF_A_KERNEL_LOOP if markers.from_kernels else _OF_ANY_LOOP
+        is_cut = bool(
+            (least_share * work[:-1] > work[-1]).all() or ((optimizers[:-1] > 0).all() and not optimizers[-1])
+        )
     return (pl.int_range(pl.len()) == pl.len() - 1) & is_cut
 
 

@@ -100,10 +100,17 @@ def _returns(is_slow: list[bool], period: int) -> int:
     """How many slow steps are slow again a period later; none, if the steps do not keep to that period."""
     if 2 * period > len(is_slow) + 1 or all(is_slow[-period:]):
         return 0
+    returned, share = _slow_again(is_slow, period)
+    # In a slow stretch steps are slow again at any short distance, and most of all at the next step.
+    return returned if share >= _RETURNS and share > _slow_again(is_slow, 1)[1] else 0
+
+
+def _slow_again(is_slow: list[bool], distance: int) -> tuple[int, float]:
+    """How many pairs of steps that far apart are both slow, and their share of the pairs in which either is."""
     opening = is_slow.index(False)  # the steps before it may be warm-up, which need not return
-    pairs = [pair for at, pair in enumerate(zip(is_slow, is_slow[period:], strict=False)) if at >= opening or pair[1]]
-    returned = sum(map(all, pairs))
-    return returned if returned >= _RETURNS * sum(map(any, pairs)) else 0
+    pairs = [pair for at, pair in enumerate(zip(is_slow, is_slow[distance:], strict=False)) if at >= opening or pair[1]]
+    both = sum(map(all, pairs))
+    return both, both / max(sum(map(any, pairs)), 1)
 
 
 def _last_two_are_alike(times: Sequence[float], is_slow: list[bool], period: int, ratio: float) -> bool:

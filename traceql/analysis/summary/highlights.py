@@ -7,7 +7,7 @@ import polars as pl
 from traceql.analysis.cost import code
 from traceql.analysis.cost.operators import operator_totals, peaks_of, priced_calls, step_flops
 from traceql.analysis.replay.window import window_of
-from traceql.analysis.steps.candidates import step_candidates
+from traceql.analysis.steps.candidates import loop_within_step, step_candidates
 from traceql.analysis.steps.columns import DURATION
 from traceql.analysis.steps.host_time import occupations
 from traceql.analysis.steps.loop_phases import loop_phases
@@ -52,8 +52,10 @@ def add_to(summary: TraceSummary, details: list[ProcessDetail], analysis: Analys
     if main.has_steps and not (window := window_of(main)).obstacle:
         summary.phases = _training_phases(main, window.among(main.main_phase()))
         summary.steps.backlog_call = _backlog_call(main)
-    elif not main.has_steps:
+    if not main.has_steps:
         summary.step_candidates = step_candidates(main.activity)
+    elif main.working.height == 1 and not main.settings.step:
+        summary.step_candidates = loop_within_step(main.activity)
     summary.longest_gap = None if main.on_cpu else _longest_gap(main)
     if (main.work if main.on_cpu else main.tree.code)["operator"].count():
         records = main.work.filter(main.belongs(main.work, main.steady))

@@ -14,6 +14,7 @@ from traceql.analysis.timeline.sets import NULL, sides
 from traceql.analysis.tree.corrections import clock_offsets, duplicate_rows, impossible_rows
 from traceql.analysis.tree.launches import Launches
 from traceql.analysis.tree.lexicon import Lexicon
+from traceql.analysis.tree.polling import polling_waits
 from traceql.model.frames import GPU_FRAMES, HOST_FRAMES
 from traceql.model.limits import CLOCK_OFFSET_US, CLOCK_SKEW_NS, LAUNCH_LATENCY_US
 from traceql.model.names import Named, matches
@@ -237,12 +238,20 @@ class Activity:
         return calls[self.gpu.filter(IS_LAUNCHED_WORK)["launch"].drop_nulls().unique().sort()]
 
     @cached_property
+    def polling(self) -> pl.DataFrame:
+        """The stretches in which a thread waited for a communication kernel with no call to show for it."""
+        if not self.frames["kernels"]["collective"].count():
+            return self.api_calls.frame[["name", "start_ns", "end_ns", "tid"]].clear()
+        collectives = self.gpu.lazy().filter(KIND == "collective").select("name", END, "launch").drop_nulls()
+        return polling_waits(collectives.collect(), self.api_calls.frame)
+
+    @cached_property
     def blocking_calls(self) -> pl.DataFrame:
-        """Calls that wait for the GPU: by name, those of `blocking_copies`, and `blocking_launches`."""
+        """Calls that wait for the GPU: by name, those of `blocking_copies`, `blocking_launches`, and `polling`."""
         calls = self.api_calls.frame[["name", "start_ns", "end_ns", "tid"]]
         named = self.api_calls.matching(host.BLOCKING_CALL, columns=calls.columns)
         copying = Named(calls[self.blocking_copies["launch"]]).matching("^", unless=host.BLOCKING_CALL)
-        return pl.concat([named, copying, self.blocking_launches]).drop_nulls("end_ns")
+        return pl.concat([named, copying, self.blocking_launches, self.polling]).drop_nulls("end_ns")
 
     @cached_property
     def model_ops(self) -> pl.DataFrame:

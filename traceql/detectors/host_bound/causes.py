@@ -30,6 +30,11 @@ _NEGLIGIBLE = 0.01  # of the longest name's time
 _WORTH_NAMING = 0.05  # of the starved time
 _WITH_FEW_GROUPS = 0.1  # gathering the parameters stays, and the launches go
 _AT_BEST = "at best, with none of that host work"
+_FOR_READS = "Take that call out of the loop, or keep the values on the GPU and read them back once"
+_FOR_UPLOADS = (
+    "That call copies to the GPU and waits. Make the tensor on the GPU, or once before the loop, or copy it from "
+    "pinned memory with non_blocking=True"
+)
 _RECURRING = 2  # stalls in each step; one alone is the step's own end
 _RECURRING_WITHOUT_STEPS = 10  # fewer in a whole capture may be start-up
 
@@ -114,12 +119,14 @@ class Starvation:
         ]
 
     def _names(self, rows: pl.DataFrame) -> str:
-        """Several are each given their part of the starved time."""
+        """Several are each given their part of the starved time, unless one lies within another."""
         totals = rows.with_columns(total=intervals.covered(self._gaps, rows)).group_by("name").agg(pl.sum("total"))
         totals = totals.filter(pl.col("total") >= _NEGLIGIBLE * pl.max("total"))
         named = totals.sort("total", "name", descending=True).rows()
+        together_ns = intervals.length(intervals.intersect(self._gaps, intervals.union(rows)))
+        are_parts = len(named) > 1 and totals["total"].sum() <= (1 + _WORTH_NAMING) * together_ns
         return listing(
-            shorten(name, 70) + (f" ({duration(ns / self._scope.windows.height)})" if named[1:] else "")
+            shorten(name, 70) + (f" ({duration(ns / self._scope.windows.height)})" if are_parts else "")
             for name, ns in named
         )
 
@@ -197,19 +204,27 @@ class Starvation:
         calls = calls.filter(pl.coalesce("operator", "name").cast(pl.String).is_in(operators.implode())).sort(START)
         count = round(stalls["call_ns"].n_unique() / self._scope.windows.height)
         often = f" {count:,} times{self._a_step}" if stalls["recurs"][0] else ""
-        clause = f"the host blocks in {listing(map(shorten, operators), 2)}{often}, and then has no work queued ahead"
-        fix = (
-            "Take that call out of the loop, or keep the values on the GPU and read them back once, so that the "
-            "host can queue work ahead."
-        )
+        clause = f"nothing is queued because the host blocks in {listing(map(shorten, operators), 2)}{often}"
+        fix = f"{_FOR_UPLOADS if self._are_uploads(stalls) else _FOR_READS}, so that the host can queue work ahead."
+        limit = "with one such call a step at most" if self._process.has_steps else "without those calls"
         if stalls["recurs"][0] and self._process.has_steps:  # the step's last one stays, as for logging its loss
             calls = calls.filter(pl.lit(self._process.step_of(calls["start_ns"])).diff(-1) == 0)
         yield replace(
             self._claim("sync-stall", intervals.union(stalls), clause, fix, operator=shorten(operators[0])),
             remedy=Change(unblocked=intervals.union(calls)),
-            assumption="with one such call a step at most" if stalls["recurs"][0] else "without the blocking call",
+            assumption=limit if stalls["recurs"][0] else "without the blocking call",
             instances=stalls.select(start_ns="call_ns", end_ns=END, name="operator"),
         )
+
+    def _are_uploads(self, stalls: pl.DataFrame) -> bool:
+        """Whether most of the blocking calls wait for a copy to the GPU that was just made, and for none from it."""
+        transfers = Named(self._activity.gpu.lazy().filter(KIND == "transfer").select("name", "launch_ns").collect())
+        calls = stalls.select(start_ns=pl.col("call_ns") - round(self._launch_gap_ns), end_ns=pl.col("call_ns") + 1)
+        uploads, downloads = (
+            intervals.count_in(rows["launch_ns"], calls)
+            for rows in (transfers.matching(host.UPLOAD), transfers.matching("^", unless=host.UPLOAD))
+        )
+        return 2 * int(((uploads > 0) & (downloads == 0)).sum()) > stalls.height
 
     def _blocking_launches(self) -> Iterator[Claim]:
         times = intervals.union(self._activity.blocking_launches)
