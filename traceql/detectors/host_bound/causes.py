@@ -30,10 +30,13 @@ _NEGLIGIBLE = 0.01  # of the longest name's time
 _WORTH_NAMING = 0.05  # of the starved time
 _WITH_FEW_GROUPS = 0.1  # gathering the parameters stays, and the launches go
 _AT_BEST = "at best, with none of that host work"
-_FOR_READS = "Take that call out of the loop, or keep the values on the GPU and read them back once"
+_FOR_READS = (
+    "Take that call out of the loop, or keep the values on the GPU and read them back once, so that the host can "
+    "queue work ahead."
+)
 _FOR_UPLOADS = (
-    "That call copies to the GPU and waits. Make the tensor on the GPU, or once before the loop, or copy it from "
-    "pinned memory with non_blocking=True"
+    "That call copies to the GPU and waits. Make the tensor on the GPU, or once before the loop. Or copy it from "
+    "pinned memory with non_blocking=True, and synchronise only before that buffer is refilled."
 )
 _RECURRING = 2  # stalls in each step; one alone is the step's own end
 _RECURRING_WITHOUT_STEPS = 10  # fewer in a whole capture may be start-up
@@ -205,7 +208,7 @@ class Starvation:
         count = round(stalls["call_ns"].n_unique() / self._scope.windows.height)
         often = f" {count:,} times{self._a_step}" if stalls["recurs"][0] else ""
         clause = f"nothing is queued because the host blocks in {listing(map(shorten, operators), 2)}{often}"
-        fix = f"{_FOR_UPLOADS if self._are_uploads(stalls) else _FOR_READS}, so that the host can queue work ahead."
+        fix = _FOR_UPLOADS if self._are_uploads(stalls) else _FOR_READS
         limit = "with one such call a step at most" if self._process.has_steps else "without those calls"
         if stalls["recurs"][0] and self._process.has_steps:  # the step's last one stays, as for logging its loss
             calls = calls.filter(pl.lit(self._process.step_of(calls["start_ns"])).diff(-1) == 0)
