@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import traceql
 from fixtures.scenario import MS, US, Scenario
-from tests.conftest import finding
+from tests.conftest import finding, found
 from tests.test_host_causes import loop
 
 NOTIFY = "void deep_ep::internode::notify_dispatch<false, 8>(int const*)"
@@ -169,3 +169,48 @@ def test_a_late_host_is_named_only_for_work_that_it_has_more_of(is_in_one_place)
                 run.sync()
         run.write(Path("job", f"{rank}.json"))
     assert finding(traceql.inspect("job"), "straggler").evidence["work"] == ["tokenize"] * is_in_one_place
+
+
+@pytest.mark.parametrize("is_updated", [True, False])
+def test_a_graph_that_is_updated_in_each_pass_is_at_work(inspected, is_updated):
+    def body(run, _):
+        run.call("cudaStreamBeginCapture")
+        for _ in range(20):
+            run.call("cudaLaunchKernel")
+        run.call("cudaStreamEndCapture")
+        run.call("cudaGraphExecUpdate" if is_updated else "cudaGraphInstantiate")
+        run.graph(10 * MS)
+
+    assert ("graph-capture" in [each.rule for each in inspected(loop(body)).findings]) == (not is_updated)
+
+
+@pytest.mark.parametrize(("loading_ms", "said"), [(40, [("host-bound", "note", "cold-start")]), (5, [])])
+def test_start_up_is_said_though_the_gpu_is_mostly_busy(inspected, loading_ms, said):
+    run = Scenario()
+    run.kernel(50 * MS)
+    run.call("cuModuleLoadData", loading_ms * MS)
+    run.kernel(50 * MS, "softmax")
+    assert found(inspected(run)) == said
+
+
+@pytest.mark.parametrize(("other_work_ms", "is_shared"), [(1, True), (200, False)])
+def test_a_few_stretched_runs_are_no_shared_gpu(inspected, other_work_ms, is_shared):
+    def body(run, step):
+        run.kernel(other_work_ms * MS)
+        for number in range(8):
+            run.kernel((700 if (step + number) % 3 == 0 else 100) * US, f"kernel_{number}")
+        run.kernel(100 * US, queued=True)
+        run.events[-1] = run.events[-1]._replace(start=run.now + 30 * MS, end=run.now + 31 * MS)
+        run.call("cudaDeviceSynchronize", 31 * MS)
+
+    assert ("gpu-shared" in [each.rule for each in inspected(loop(body)).findings]) == is_shared
+
+
+def test_fusing_does_not_remove_a_module_load():
+    run = Scenario()
+    run.kernel(10 * MS)
+    for operator, loading_ns in (("add", 0), ("clamp", 0), ("mean", 9 * MS)):
+        with run.op(f"aten::{operator}"):
+            run.wait(loading_ns)
+            run.kernel(20 * US, f"void at::native::vectorized_elementwise_kernel<4, {operator}>()")
+    assert traceql.whatif(run.write(Path("run.json")), fix=["unfused-elementwise"]).speedup < 1.02

@@ -3,6 +3,7 @@
 A warning. A GPU runs one process at a time, and switches between them every few milliseconds. A kernel that is under way at
 a switch seems to last one time slice longer, whatever the kernel is. So the sign is many runs, of at least four different
 kernels, that each exceed their own usual time by about the same amount, while most runs take their usual time.
+Together they must lose 5% of kernel time.
 
     $ nvidia-smi                        # lists two processes on GPU 0
     $ CUDA_VISIBLE_DEVICES=1 python train.py   # cure: a GPU of its own
@@ -19,6 +20,7 @@ import polars as pl
 
 from traceql.analysis.replay.changes import Change
 from traceql.analysis.steps.traced import TracedProcess
+from traceql.analysis.timeline import intervals
 from traceql.analysis.timeline.intervals import END, LENGTH, START
 from traceql.analysis.timeline.sets import sides
 from traceql.diagnosis.rule import Claim, Rule, Scope, Stage
@@ -34,6 +36,7 @@ _ALIKE, _LEAST_RUNS, _LEAST_KERNELS = (
 )  # of the stretched runs must have the same slice: that many, of so many kernels
 _SHORT, _LEAST_SHORT = 0.25, 3  # of a slice; no change of shape stretches so many kernels that are this short
 _MOST_STRETCHED = 0.5  # of all runs; more are steps with larger inputs
+_LEAST_LOST = 0.05  # of kernel time; a few layers that share a grid but not a shape can lose less by chance
 _MOST_RECORDS, _LEAST_STEPS = 60_000, 3  # enough to find a usual run; from so many steps a kernel is known by its place
 _EXCESS, _USUAL = pl.col("excess"), pl.col("usual")
 
@@ -52,6 +55,8 @@ def _check(scope: Scope) -> Iterator[Claim]:
     if not (slice_ns := _common_slice(stretched)) or stretched.height > _MOST_STRETCHED * runs.height:
         return
     lost_ns, total_ns = int(stretched["excess"].sum()), int(steps["duration_ns"].sum())
+    if lost_ns < _LEAST_LOST * intervals.length(runs):
+        return
     yield Claim(
         message=f"{stretched.height:,} runs of all kinds of kernels each last about {duration(slice_ns)} longer than usual, or "
         f"a multiple of that, as when another process takes time slices on this GPU. That is {percent(lost_ns / total_ns)} of the step.",

@@ -1,7 +1,8 @@
 """The trace records CUDA graphs being built, not run.
 
 A note, when most launches are made while a graph is being captured. Such launches run nothing, so the GPU is idle by
-design, and no rule about time is applied.
+design, and no rule about time is applied. A loop that captures each pass anew to update its graph, and then launches
+it, is at work, and gets no such note.
 
     $ traceql inspect building.json.gz                               # says nothing about speed
     $ traceql inspect serving.json.gz --graph-trace building.json.gz  # its use
@@ -28,9 +29,12 @@ def _check(scope: Scope) -> Iterator[Claim]:
         return
     calls = sum(len(activity.launch_starts) for activity in activities)
     captured = calls - sum(len(activity.launches) for activity in activities)
-    replays = sum(activity.api_calls.matching(host.GRAPH_LAUNCH).height for activity in activities)
+    replays, updates = (
+        sum(activity.api_calls.matching(pattern).height for activity in activities)
+        for pattern in (host.GRAPH_LAUNCH, host.GRAPH_UPDATE)
+    )
     # Warm-up runs come with every capture, so half of the launches is much.
-    if captured and captured >= SHARE(scope.limits) * calls and replays <= graphs:
+    if captured and captured >= SHARE(scope.limits) * calls and replays <= graphs - updates:
         yield Claim(
             message=f"{percent(captured / calls)} of the launches ({captured:,}) build {plural(graphs, 'CUDA graph')} and run "
             "nothing, so its times say nothing about a step.",

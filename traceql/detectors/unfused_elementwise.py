@@ -38,7 +38,9 @@ def _find(scope: Scope, kernels: pl.DataFrame) -> Waste | None:
     fused = rows.filter(pl.int_range(pl.len()).over("chain") > 0)
     operators = scope.traced.tree.operators
     calls = operators.at(scope.traced.activity.of_launch("tid", fused), fused["launch_ns"])
-    launching = intervals.union(operators.rows[calls.drop_nulls()].filter(LENGTH <= _STALLED * LENGTH.median()))
+    launching = intervals.union(
+        operators.rows[calls.drop_nulls()].filter(LENGTH <= _STALLED * LENGTH.quantile(0.5, "lower"))
+    )
     optimizer = intervals.union(scope.traced.activity.annotations(host.OPTIMIZER_STEP))
     in_optimizer = rows.filter(intervals.within(optimizer, rows["launch_ns"]))
     fix = "Fuse them with torch.compile, or use a fused operator such as F.rms_norm."

@@ -150,13 +150,14 @@ class Judge:
         if not remedy or not pricing:  # an estimate from shares would promise what the job's finding does already
             self.of_places[position].append(with_gain(finding, None) if self._causes else finding)
             return
+        also = ""
         if gains := {other.cause: gain for other in others if (gain := pricing.gain(other)) >= pricing.least}:
             words = listing(f"{cause} ({factor(gain)})" for cause, gain in gains.items())
-            evidence = finding.evidence | {"other_causes": gains}
-            finding = replace(finding, evidence=evidence, what=f"{finding.what} Also worth fixing: {words}.")
+            finding = replace(finding, evidence=finding.evidence | {"other_causes": gains})
+            also = f" Also worth fixing: {words}."
         if proposal.has_both_sides and pricing.needs_both_sides(remedy):
             finding = replace(finding, what=finding.what + _BOTH_SIDES)
-        self.of_places[position].append(pricing.priced(finding, remedy))
+        self.of_places[position].append(pricing.priced(finding, remedy, aside=also))
         self._said += [remedy] * (remedy not in self._said)
         self._superseding |= {remedy: proposal.supersedes} if proposal.supersedes else {}
 

@@ -70,8 +70,8 @@ class Pricing:
             self._both_sides[remedy.change] = is_needed
         return self._both_sides[remedy.change]
 
-    def priced(self, finding: Finding, remedy: Remedy) -> Finding:
-        """A warning whose remedy gains nothing says what holds the step instead."""
+    def priced(self, finding: Finding, remedy: Remedy, *, aside: str = "") -> Finding:
+        """A warning whose remedy gains nothing says what holds the step instead. `aside` ends what it says."""
         gain, holder = self.replay.predict(remedy.change).speedup, None
         if (gain or NO_GAIN) < NO_GAIN and finding.severity != "note":
             holder = next(map(holder_words, self.holders_after(remedy)), None)
@@ -82,6 +82,7 @@ class Pricing:
             and (share := finding.evidence.get("share"))
         ):
             finding = replace_fields(finding, what=finding.what + self._why_not_its_share(remedy, 1 - 1 / gain, share))
+        finding = replace_fields(finding, what=finding.what + aside)
         return with_gain(finding, gain, within=self.replay.speedup_range(remedy.change), holder=holder)
 
     def _why_not_its_share(self, remedy: Remedy, saved: float, share: float) -> str:

@@ -183,7 +183,8 @@ def _calls(job: JobSummary, report: Report) -> Fact:
     apart = max(job.clock_offsets_ns) - min(job.clock_offsets_ns)
     clocks = f"; the ranks' clocks are up to {duration(apart)} apart" if apart >= _CLOCKS_APART_NS else ""
     each = " a step" if any(trace.steps.count for trace in report.traces if trace.path in job.paths) else ""
-    times = f"a rank spends {bound}{duration(job.transfer_ns)}{each} in transfer and {duration(job.wait_ns)} waiting"
+    waiting, transfer = duration(job.wait_ns) + each, bound + duration(job.transfer_ns)
+    times = f"on average a rank waits {waiting}, and spends {transfer} in transfer"
     return Fact("Calls", f"{plural(job.calls, 'collective')} matched{left}; {times}{clocks}")
 
 

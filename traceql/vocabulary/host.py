@@ -7,6 +7,7 @@ LAUNCH = (
 SUBMISSION = r"(?i)launch|memcpy|memset|enqueue|prefetch|^runFunction|^zeCommandList"
 BEGIN_GRAPH_CAPTURE = r"StreamBeginCapture"
 END_GRAPH_CAPTURE = r"StreamEndCapture"
+GRAPH_UPDATE = r"GraphExecUpdate"
 FREE_CALL = r"^(cuda|hip)Free$|^cuMemFree(_v2)?$"
 DEVICE_SYNC = rf"(Device|Ctx|Thread)Synchronize|SynchronizeDevice|^synchronize$|{FREE_CALL}"
 EVENT_SYNC = r"EventSynchronize|SynchronizeEvent"

@@ -2,7 +2,7 @@
 
 A warning when the GPU is starved for half of the steady step, and neither another rule nor another process on the same
 GPU explains it. Starved time is idle time before the next record was handed over, while none of the process's GPUs works.
-Below that it is a note if a remedy gains 5%.
+Below that it is a note if a remedy gains 5%, or if start-up takes a fifth of the time.
 
     total += loss.item()  # one fault: the host waits for the GPU, and then the GPU for the host
     total += loss.detach()  # its cure: read the value once, after many steps
@@ -106,7 +106,8 @@ def _check(scope: Scope) -> Iterator[Claim]:
             message=claim.message + caveats,
             evidence=evidence | claim.evidence | {"python_stacks": has_stacks, "estimated_speedup": estimate},
             estimate=None if is_once or not over_threshold else estimate,
-            over_threshold=over_threshold,
+            over_threshold=over_threshold or is_once,  # it has no gain by which to earn a note
+            severity=None if over_threshold else "note",
         )
 
 

@@ -26,6 +26,7 @@ from traceql.vocabulary import host
 
 _NAMED_SHARE = 0.15  # of a cause's time, for a name to be given and its time to be part of the remedy
 _START_UP_SHARE = 0.25  # of the starved time, from which start-up is worth a sentence
+_MUCH_START_UP = 0.2  # of the judged time; so much bends every share and gain, though the GPU is mostly busy
 _NEGLIGIBLE = 0.01  # of the longest name's time
 _WORTH_NAMING = 0.05  # of the starved time
 _WITH_FEW_GROUPS = 0.1  # gathering the parameters stays, and the launches go
@@ -66,7 +67,8 @@ class Starvation:
         if start_up := [
             claim for claim in known if not claim.remedy and 2 * claim.at_stake_ns >= max(self._starved_ns, 1)
         ]:
-            return start_up if self._is_warning else []
+            is_much = start_up[0].at_stake_ns >= _MUCH_START_UP * self._scope.total_ns
+            return start_up if self._is_warning or is_much else []
         claims = [
             *(claim for claim in known if claim.remedy),
             *self._host_work(),
