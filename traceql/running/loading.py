@@ -14,7 +14,7 @@ from traceql.readers import read
 from traceql.readers.source import Progress, expanded_size
 from traceql.running.cache import Entry, trim
 from traceql.running.paths import failure
-from traceql.system.tuning import keep_freed_memory
+from traceql.system.tuning import keep_freed_memory, share_freed_memory
 
 if TYPE_CHECKING:
     from traceql.analysis.trace import Analysis
@@ -84,6 +84,8 @@ def reduce_file(
         return cached
     if 0 < expanded_size(path) < _MODEST_BYTES:
         keep_freed_memory()
+    else:
+        share_freed_memory()
     # Any call may be the one that `step` or `without` names, and a slice counts its own calls.
     names_calls = request.settings.step or (request.asked and request.asked.without)
     every_call = bool(names_calls or request.steps or request.range)

@@ -4,6 +4,7 @@ None of it changes a result.
 """
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,6 +13,7 @@ from pathlib import Path
 _POLARS_ALLOCATOR = "_RJEM_MALLOC_CONF"  # read as Polars is imported
 _RETURN_MEMORY_SOON, _KEEP_MEMORY = "dirty_decay_ms:200,muzzy_decay_ms:0", "dirty_decay_ms:10000,muzzy_decay_ms:0"
 _LARGEST_REUSED_BLOCK = 30 << 20  # just under the most that glibc's threshold rises to
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 _THREADS = Path("/proc/self/task")
 _CURRENT_CORE = 36  # its place in /proc/self/stat, after the program's name
 _is_own_process = False
@@ -31,6 +33,15 @@ def keep_freed_memory() -> None:
         reuse_freed_blocks(_LARGEST_REUSED_BLOCK)
         if os.environ[_POLARS_ALLOCATOR] == _RETURN_MEMORY_SOON:
             os.environ[_POLARS_ALLOCATOR] = _KEEP_MEMORY
+
+
+def share_freed_memory() -> None:
+    """Have all threads draw on one pool of glibc's, or each keeps what it freed. That lowers a large file's peak."""
+    if _is_own_process and sys.platform == "linux":
+        import ctypes
+
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 @cache
