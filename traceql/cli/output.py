@@ -22,6 +22,7 @@ class _Output(io.FileIO):
 
 def prepare_streams() -> None:
     if (original := sys.__stdout__) and original is sys.stdout and not original.isatty():
+        original.flush()  # or what a site's start-up code printed would be lost
         raw = _Output(original.fileno(), "w", closefd=False)
         sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), original.encoding, line_buffering=True)
     for stream in (sys.stdout, sys.stderr):
