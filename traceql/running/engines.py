@@ -54,12 +54,12 @@ def reduce_files(paths: list[str], request: Request, reading: Reading) -> list[D
         results[files[index]] = result
         if progress:
             progress(len(results) / len(paths))
-    with on_one_core() if all(map(_is_small, paths)) else nullcontext():
-        for path in paths:
-            if path not in results:
-                results[path] = reduce_file(
-                    path, request, cache=cache, keep_frames=is_alone, progress=progress if is_alone else None
-                )
+    unread = [path for path in dict.fromkeys(paths) if path not in results]
+    with on_one_core() if all(map(_is_small, unread)) else nullcontext():
+        for path in unread:
+            results[path] = reduce_file(
+                path, request, cache=cache, keep_frames=is_alone, progress=progress if is_alone else None
+            )
     if cache:
         trim()
     return [results[path] for path in paths]

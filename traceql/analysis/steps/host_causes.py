@@ -68,16 +68,21 @@ def host_causes(
     yield "optimizer-groups", during(_optimizers_with_many_groups(process))
 
 
+def _opening_records(process: TracedProcess) -> pl.DataFrame:
+    """The first GPU records, in the order of their launches."""
+    return process.activity.gpu.head(_OPENING_RECORDS).drop_nulls("launch_ns").sort("launch_ns")
+
+
 def _library_loads(process: TracedProcess) -> Iterator[pl.DataFrame]:
     """cuDNN and cuBLAS are read from disk on first use, which shows as a long silence with a few set-up calls in it.
 
     Such a stretch runs from the launch or copy before it to the library's first kernel, or to a helper just before
     that.
     """
-    activity, gpu = process.activity, process.activity.gpu
+    activity = process.activity
     if not activity.api_calls.has(any_of((host.SET_UP_CALL, host.FREE_CALL))):
         return
-    opening = gpu.head(_OPENING_RECORDS).drop_nulls("launch_ns").sort("launch_ns")
+    opening = _opening_records(process)
     handed = intervals.array(opening["launch_ns"])
     is_matrix = renamed(opening["name"], class_by_name).is_in(PRODUCT_CLASSES) & opening["name"].is_first_distinct()
     firsts = np.flatnonzero(is_matrix.to_numpy())
@@ -95,7 +100,7 @@ def _script_compilations(process: TracedProcess) -> Iterator[pl.DataFrame]:
     activity = process.activity
     if activity.ops.frame.is_empty() or not activity.kernels.has(host.SCRIPT_FUSED_KERNEL):
         return
-    launched = activity.gpu.head(_OPENING_RECORDS).drop_nulls("launch_ns").sort("launch_ns")
+    launched = _opening_records(process)
     is_first_use = pl.lit(Named(launched).mask(host.SCRIPT_FUSED_KERNEL)) & pl.col("name").is_first_distinct()
     silences = launched.with_columns(start_ns=pl.col("launch_ns").shift(1, fill_value=0), end_ns="launch_ns")
     silences = silences.filter(is_first_use)

@@ -29,6 +29,7 @@ _START_UP_SHARE = 0.25  # of the starved time, from which start-up is worth a se
 _MUCH_START_UP = 0.2  # of the judged time; so much bends every share and gain, though the GPU is mostly busy
 _NEGLIGIBLE = 0.01  # of the longest name's time
 _WORTH_NAMING = 0.05  # of the starved time
+_MOST_SUM_OF_PARTS = 1.05  # times their time together; names that add up to more lie within each other
 _WITH_FEW_GROUPS = 0.1  # gathering the parameters stays, and the launches go
 _AT_BEST = "at best, with none of that host work"
 _FOR_READS = (
@@ -80,8 +81,11 @@ class Starvation:
             return [self._unnamed_work(self._gaps)]
         return claims
 
+    def _starved_in(self, times: pl.DataFrame) -> int:
+        return intervals.length(intervals.intersect(self._gaps, times))
+
     def _claim(self, cause: str, times: pl.DataFrame, clause: str, fix: str, **evidence: object) -> Claim:
-        own_ns = intervals.length(intervals.intersect(self._gaps, times))
+        own_ns = self._starved_in(times)
         waits = (
             f"{'No operator runs' if self._process.on_cpu else 'The GPU waits for the host'} for "
             f"{self._scope.amount(self._starved_ns)}"
@@ -128,8 +132,9 @@ class Starvation:
         totals = rows.with_columns(total=intervals.covered(self._gaps, rows)).group_by("name").agg(pl.sum("total"))
         totals = totals.filter(pl.col("total") >= _NEGLIGIBLE * pl.max("total"))
         named = totals.sort("total", "name", descending=True).rows()
-        together_ns = intervals.length(intervals.intersect(self._gaps, intervals.union(rows)))
-        are_parts = len(named) > 1 and totals["total"].sum() <= (1 + _WORTH_NAMING) * together_ns
+        are_parts = len(named) > 1 and totals["total"].sum() <= _MOST_SUM_OF_PARTS * self._starved_in(
+            intervals.union(rows)
+        )
         return listing(
             shorten(name, 70) + (f" ({duration(ns / self._scope.windows.height)})" if are_parts else "")
             for name, ns in named
@@ -166,13 +171,17 @@ class Starvation:
             yield replace(claim, instances=rows, remedy=remedy, effort=effort, assumption=assumption)
 
     @cached_property
+    def _transfers(self) -> Named:
+        """The copies between host and GPU, each with the time of its call."""
+        return Named(self._activity.gpu.lazy().filter(KIND == "transfer").select("name", "launch_ns").collect())
+
+    @cached_property
     def _before_batch(self) -> pl.DataFrame:
         """Unmarked stretches that end as a batch is copied, or lie between the steps' own ranges."""
         unmarked, markers = self._unblamed(self._work.unmarked), self._process.markers
         if unmarked.is_empty() or markers is None:
             return unmarked.clear()
-        transfers = self._activity.gpu.lazy().filter(KIND == "transfer").select("name", "launch_ns").collect()
-        uploads = Named(transfers).matching(host.UPLOAD)["launch_ns"]
+        uploads = self._transfers.matching(host.UPLOAD)["launch_ns"]
         is_followed = intervals.count_in(uploads, unmarked.select(start_ns=START + LENGTH // 2, end_ns=END + 1)) > 0
         is_between = intervals.mostly_outside(intervals.union(markers.ranges), unmarked)
         rows = unmarked.with_columns(is_followed=is_followed, is_between=is_between & (not markers.inferred))
@@ -223,11 +232,10 @@ class Starvation:
 
     def _are_uploads(self, stalls: pl.DataFrame) -> bool:
         """Whether most of the blocking calls wait for a copy to the GPU that was just made, and for none from it."""
-        transfers = Named(self._activity.gpu.lazy().filter(KIND == "transfer").select("name", "launch_ns").collect())
         calls = stalls.select(start_ns=pl.col("call_ns") - round(self._launch_gap_ns), end_ns=pl.col("call_ns") + 1)
         uploads, downloads = (
             intervals.count_in(rows["launch_ns"], calls)
-            for rows in (transfers.matching(host.UPLOAD), transfers.matching("^", unless=host.UPLOAD))
+            for rows in (self._transfers.matching(host.UPLOAD), self._transfers.matching("^", unless=host.UPLOAD))
         )
         return 2 * int(((uploads > 0) & (downloads == 0)).sum()) > stalls.height
 
