@@ -146,6 +146,7 @@ def test_workers_start_from_a_process_that_is_itself_a_child():
     )
     outcome = spawn(sys.executable, "-c", script, SYNTHETIC / "straggler")
     assert outcome.out.strip() == str(list(range(8))), outcome.err
+    assert not outcome.err  # workers that die as they start are retried one by one, so only their tracebacks tell
 
 
 CRASHING = """
